@@ -1,0 +1,3 @@
+"""fmlaunch: launch, supervise and resume language-model training."""
+
+__version__ = "0.1.0"

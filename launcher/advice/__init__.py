@@ -1,0 +1,1 @@
+"""What can be known before a launch: checks, memory fit, learning rate."""

@@ -1,0 +1,1 @@
+"""Thin commands, and how their results are shown."""

@@ -1,0 +1,90 @@
+"""The `fmlaunch` command. Each subcommand is imported only when it is used, which keeps a dry run quick."""
+
+import importlib
+import os
+import signal
+import sys
+
+import click
+from click.shell_completion import CompletionItem
+
+import launcher
+from launcher.console import say
+from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, LaunchError, closest
+
+# Name, and the module of launcher.cli that has it.
+COMMANDS = {
+    **dict.fromkeys(["run", "resume"], "run"),
+    "status": "status",
+    **dict.fromkeys(["logs", "stop"], "control"),
+    **{name: name for name in ["plan", "doctor", "sweep", "drill", "init"]},
+    **dict.fromkeys(["prepare", "lr"], "data"),
+    **dict.fromkeys(["export", "generate", "eval"], "model"),
+    **dict.fromkeys(["node", "probe", "detached"], "node"),
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            return getattr(importlib.import_module(f"launcher.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command")  # type: ignore[no-any-return]
+        if ctx.resilient_parsing:
+            return None
+        near = closest(cmd_name, COMMANDS)
+        hint = f"Did you mean {near}?" if near else f"For a config, write --config {cmd_name}."
+        raise click.UsageError(f"No command {cmd_name!r}. {hint}", ctx)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        launches = args and args[0].startswith("-") and args[0] not in ("-h", "--help", "--version")
+        return super().parse_args(ctx, ["run", *args] if launches else args)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if run := self.get_command(ctx, "run"):
+            run.format_options(click.Context(run, ctx), formatter)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        run = self.get_command(ctx, "run")
+        flags = run.shell_complete(click.Context(run), incomplete) if run else []
+        return flags if incomplete.startswith("-") else super().shell_complete(ctx, incomplete)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(launcher.__version__, prog_name="fmlaunch")
+def fmlaunch() -> None:
+    """Launch, supervise and resume language-model training.
+
+    \b
+    fmlaunch --config tiny                      train a small model here, in a minute
+    fmlaunch --config 8b --lr 1e-5 --dry-run    print the command, and start nothing
+    """
+
+
+def invoke(args: list[str]) -> int:
+    try:
+        return int(fmlaunch.main(args, "fmlaunch", standalone_mode=False) or 0)
+    except LaunchError as error:
+        say(f"error: {error}")
+        return error.exit_status
+    except click.exceptions.NoArgsIsHelpError as error:
+        say(error.format_message())
+        return EXIT_BAD_INPUT
+    except click.UsageError as error:
+        say(f"error: {error.format_message()}\n  See {error.ctx.command_path if error.ctx else 'fmlaunch'} --help.")
+        return EXIT_BAD_INPUT
+    except click.Abort:
+        return 128 + signal.SIGINT
+    except OSError as error:
+        say(f"error: {f'{error.filename}: ' * bool(error.filename)}{error.strerror or error}")
+        return EXIT_FAILED
+
+
+def main() -> None:
+    # Paths need not be UTF-8, nor terminals.
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.exit(invoke(sys.argv[1:]))

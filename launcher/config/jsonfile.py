@@ -1,0 +1,165 @@
+"""JSON as people save it, read with the line of every key.
+
+Comments, trailing commas, single quotes, bare keys and Python's True and None are accepted. No library
+that does so also gives line numbers, duplicate keys and the spelling of numbers.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from launcher.config.encodings import detect_encoding
+from launcher.config.values import NUMBER, Number
+from launcher.errors import InputError, shorten
+
+MAX_BYTES = 10_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 500_000
+CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+TOKEN = re.compile(
+    r"""(?P<skip>[\s\ufeff\u200b\x1a]+|(?://|\#)[^\n]*|/\*(?s:.*?)\*/)
+      |(?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
+      |(?P<word>[\w.+-]+)
+      |(?P<mark>.)""",
+    re.VERBOSE,
+)
+
+
+class Object(dict[str, Any]):
+    """A JSON object that knows where its keys stand."""
+
+    def __init__(self, path: Path, line: int) -> None:
+        super().__init__()
+        self.path, self.line = path, line
+        self.lines: dict[str, int] = {}
+
+    def where(self, key: str = "") -> str:
+        return f"{self.path}:{self.lines.get(key, self.line)}"
+
+
+def read_text(path: Path) -> str:
+    """A small text file in any usual encoding, with its line ends made `\\n`."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is over 10 MB, too large for a config.", "Is it a data file? Use --data.")
+    try:
+        text = raw.decode(detect_encoding(raw) or "utf-8")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: cannot tell the file's encoding.", "Save it as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def read_config(path: Path) -> Any:
+    """The content of a config. Objects are `Object`s, and numbers are `Number`s."""
+    return _Parser(path, read_text(path)).document()
+
+
+def plain(content: Any) -> Any:
+    """The same content in the types that `json.loads` gives."""
+    if isinstance(content, Number):
+        return int(content) if re.fullmatch(r"[+-]?[\d_]{1,100}", content) else float(content)
+    if isinstance(content, dict):
+        return {key: plain(value) for key, value in content.items()}
+    return [plain(item) for item in content] if isinstance(content, list) else content
+
+
+class _Parser:
+    def __init__(self, path: Path, text: str) -> None:
+        self.path, self.line, self.values = path, 1, 0
+        self.tokens = self._scan(text)
+        self.kind, self.token = next(self.tokens)
+
+    def _scan(self, text: str) -> Iterator[tuple[str, str]]:
+        for match in TOKEN.finditer(text.rstrip()):
+            if match.lastgroup == "skip":
+                self.line += match[0].count("\n")
+            else:
+                yield str(match.lastgroup), match[0]
+        while True:
+            yield "end", ""
+
+    def document(self) -> Any:
+        if self.kind == "end":
+            raise InputError(f"{self.path} is empty.", "Write the config in it, or remove it.")
+        content = self._value(0)
+        if self.kind != "end":
+            self._expected("the end of the file")
+        return content
+
+    def _advance(self) -> None:
+        self.kind, self.token = next(self.tokens)
+
+    def _fail(self, problem: str, hint: str) -> NoReturn:
+        raise InputError(f"{self.path}:{self.line}: {problem}.", hint)
+
+    def _expected(self, what: str) -> NoReturn:
+        found = shorten(self.token) if self.token else "the end of the file"
+        self._fail(f"expected {what}, found {found}", "Look for a missing comma, bracket or straight quote.")
+
+    def _value(self, depth: int) -> Any:
+        self.values += 1
+        if depth > MAX_DEPTH or self.values > MAX_VALUES:
+            self._fail(f"over {MAX_DEPTH} levels deep or {MAX_VALUES:,} values", "Is this really a config?")
+        if self.token == "{":
+            return self._object(depth)
+        if self.token == "[":
+            return [self._value(depth + 1) for _ in self._members("]")]
+        if self.kind == "string":
+            value: Any = self._string()
+        elif self.token.lower() in CONSTANTS:
+            value = CONSTANTS[self.token.lower()]
+        elif re.fullmatch(NUMBER + "|NaN|-?Infinity", self.token[:200]):
+            value = Number(self.token)
+        else:
+            self._expected("a value (text goes in quotes)")
+        self._advance()
+        return value
+
+    def _members(self, closing: str) -> Iterator[None]:
+        self._advance()
+        while self.token != closing:
+            yield
+            if self.token == ",":
+                self._advance()
+            elif self.token != closing:
+                self._expected(f"a comma or {closing}")
+        self._advance()
+
+    def _object(self, depth: int) -> Object:
+        content = Object(self.path, self.line)
+        for _ in self._members("}"):
+            if self.kind != "string" and not (self.kind == "word" and self.token[0].isalpha()):
+                self._expected("a key")
+            key, line = self._string() if self.kind == "string" else self.token, self.line
+            self._advance()
+            if self.token != ":":
+                self._expected("a colon")
+            self._advance()
+            value = self._value(depth + 1)
+            if key in content and content[key] != value and not is_comment(key):
+                raise InputError(
+                    f"{self.path}:{line}: {shorten(key)} is also set on line {content.lines[key]}.",
+                    "Keep one.",
+                )
+            content[key], content.lines[key] = value, line
+        return content
+
+    def _string(self) -> str:
+        body = self.token[1:-1]
+        if self.token[0] == "'":
+            body = re.sub(r"""\\.|\"""", lambda m: {"\\'": "'", '"': '\\"'}.get(m[0], m[0]), body)
+        try:
+            return str(json.loads(f'"{body}"', strict=False))
+        except ValueError:
+            self._fail(f"bad escape in {shorten(body)}", "Write a backslash as two, or use / in paths.")
+
+
+def is_comment(key: str) -> bool:
+    return key.startswith(("_comment", "__", "//", "#", "$")) or key.lower() in ("comment", "description")

@@ -1,0 +1,1 @@
+"""From files to rows of tokens. Uses numpy, never torch."""

@@ -1,0 +1,1 @@
+"""From settings and topology to a torchrun command."""

@@ -1,0 +1,65 @@
+"""Finding out, by trying, how this model can be trained. Packed documents leak silently in some."""
+
+import inspect
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.config.model import CAUSAL_ONLY
+from launcher.data.mixture import Batch
+from launcher.errors import InputError
+from launcher.pretrain.architecture import Model
+from launcher.pretrain.loss import Head
+from launcher.pretrain.network import Isolation, Network
+
+LENGTH = 8
+
+
+@torch.no_grad()
+def probe(network: Network, full_precision: bool) -> None:
+    """Sets the fastest isolation that holds, and the chunked loss if it gives the model's own logits."""
+    config, length = network.model.config, min(LENGTH, network.max_length // 2)
+    vocabulary = network.model.get_input_embeddings().num_embeddings
+    first, second, other = np.random.default_rng(0).integers(3, vocabulary, (3, length + 1), np.uint32)
+    half = length // 2
+    other[:half] = first[:half]
+    # Equal shapes round alike, but for experts, whose batches depend on every token.
+    has_experts = any("expert" in key and value for key, value in vars(config).items())
+    unchanged, close = (1e-5, 1e-3) if full_precision else (3e-2 if has_experts else 1e-3, 0.1)
+
+    def holds(one: Tensor, another: Tensor | None, tolerance: float) -> bool:
+        # Written so that NaN holds: weights that are not finite get a plainer message from the first update.
+        verdict = another is not None and not (one - another).norm() > tolerance * (one - one.mean()).norm()
+        return all(network.world.gather(verdict))
+
+    def logits(*documents: np.typing.NDArray[np.uint32]) -> tuple[Tensor, Tensor | None]:
+        return network(network.prepare(Batch.of([(0, list(documents))])), logits_only=True)  # type: ignore[no-any-return]
+
+    network.eval()
+    for isolation in _candidates(network.model):
+        network.isolate(isolation)
+        (own, ours), changed = logits(first, second), logits(other, second)[0]
+        if not holds(own[:half], changed[:half], unchanged):
+            raise InputError(
+                f"This {config.model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY
+            )
+        if isolation is Isolation.UNPACKED or (
+            holds(own[length:], changed[length:], unchanged)
+            and holds(own[length:], logits(second, first)[0][:length], close)
+        ):
+            break
+    network.head = Head.of(config) if holds(own, ours, 1e-4 if full_precision else 2e-2) else None
+    network.train()
+
+
+def _candidates(model: Model) -> list[Isolation]:
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return [Isolation.UNPACKED]
+    # A model that runs on flash attention needs no mask tensor, and hands its window to the kernel.
+    swappable = getattr(model, "_supports_attention_backend", False) and getattr(model, "_supports_flash_attn", False)
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    ordinary = kinds <= {"full_attention", "sliding_attention"} and not any(
+        "sinks" in n for n, _ in model.named_parameters()
+    )
+    return [Isolation.OURS] * (swappable and ordinary) + [Isolation.POSITIONS, Isolation.UNPACKED]

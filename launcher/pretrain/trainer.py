@@ -1,0 +1,242 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import os
+import signal
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from launcher import progress
+from launcher.advice.memory import estimate_for
+from launcher.config.batch import BatchLayout
+from launcher.config.training import TrainSettings
+from launcher.config.units import size
+from launcher.data.cache import RunData
+from launcher.errors import LaunchError
+from launcher.pretrain.architecture import stored_tensors
+from launcher.pretrain.export import export_live
+from launcher.pretrain.feed import evaluation_batches, feed
+from launcher.pretrain.inspection import parameter_table
+from launcher.pretrain.journal import Journal
+from launcher.pretrain.network import Inputs, Network
+from launcher.pretrain.optimizer import Optimizer
+from launcher.pretrain.pace import PaceWatch
+from launcher.pretrain.restoring import with_prefix
+from launcher.pretrain.saving import Saver
+from launcher.pretrain.schedule import Schedule
+from launcher.pretrain.update import Result, evaluate, run_update
+from launcher.runs.paths import FINAL
+from launcher.runs.starting import Start, has_final_model
+from launcher.storage import Json
+
+# As torch.amp.GradScaler has them.
+FIRST_LOSS_SCALE, SCALE_GROWTH_UPDATES = 2.0**16, 2000
+
+
+@dataclass
+class State:
+    """With the tensors, all that a resume needs."""
+
+    step: int = 0
+    rows: int = 0
+    """The place in the data."""
+    tokens: int = 0
+    skipped: int = 0
+    adam_step: int = 0
+    schedule_start: int = 0
+    loss_scale: float = 1.0
+    updates_at_scale: int = 0
+
+
+@dataclass
+class Trainer:
+    train: TrainSettings
+    network: Network
+    optimizer: Optimizer
+    data: RunData
+    layout: BatchLayout
+    state: State
+    start: Start
+    manifest: Json
+    """What every checkpoint of this launch says, besides its state."""
+    saver: Saver | None
+    journal: Journal
+
+    def __post_init__(self) -> None:
+        self.world, self.rows = self.network.world, self.data.train.length
+        left = None if self.rows is None else max(0, -(-(self.rows - self.state.rows) // self.layout.rows))
+        horizon = self.state.step + (left or 0) if self.train.epochs else self.train.train_iters
+        self.schedule = Schedule(self.train, horizon, self.state.schedule_start)
+        self.last_step = horizon if self.train.stop_when_end or self.train.epochs else None
+        self.total = min(filter(None, [self.last_step, None if left is None else self.state.step + left]), default=None)
+        self.pace = PaceWatch(self.world, self.network.stopwatch)
+        self.first_step, self.skipped_in_a_row = self.state.step, 0
+        self.saved_step = self.state.step if self.start.is_own else None
+        self.evaluated_step: int | None = None
+
+    def run(self) -> None:
+        figures = {key: self.manifest[key] for key in ("lr", "global_batch_size", "world_size", "precision")}
+        self.journal.event("started", step=self.state.step, total=self.total, **figures)
+        progress.report(self.state.step, progress.COMPILING, total=self.total)
+        if progress.CONTROL_VARIABLE not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
+            signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGUSR1))  # A pasted command's Ctrl-C.
+        with contextlib.closing(self.journal):
+            try:
+                stopped = self._loop()
+            except LaunchError:
+                if self.saver:
+                    self.saver.wait()
+                raise
+            if stopped:
+                self._save(last=True)
+                progress.report(phase=progress.DONE, stopped=True)
+            else:
+                self._finish()
+
+    def _loop(self) -> bool:
+        """Returns whether it was told to stop before the end."""
+        train, state = self.train, self.state
+        self._inspect()
+        began = time.perf_counter()
+        with contextlib.closing(feed(self.network, self.data.train, self.layout, state.rows, train)) as updates:
+            for batches in itertools.takewhile(lambda _: not self._is_at_end(), updates):
+                result = self._update(batches, began)
+                began = time.perf_counter()
+                if result.stop and not self._is_at_end():
+                    return True
+                if result.applied and self._periodic_work():
+                    began = time.perf_counter()
+        return False
+
+    def _is_at_end(self) -> bool:
+        out_of_rows = self.rows is not None and self.state.rows >= self.rows
+        return out_of_rows or (self.last_step is not None and self.state.step >= self.last_step)
+
+    def _update(self, batches: list[Inputs], began: float) -> Result:
+        state, tasks, waited = self.state, self.data.train.tasks, time.perf_counter() - began
+        lr, scale = self.manifest["lr"] * self.schedule(state.step), state.loss_scale
+        result = run_update(self.network, self.optimizer, batches, len(tasks), state.rows, lr, scale)
+        seconds = time.perf_counter() - began
+        if not result.applied and scale > 1 and not result.out_of_memory:
+            # fp16 overflowed: the same rows again at half the scale, so that none is lost.
+            state.loss_scale, state.updates_at_scale = scale / 2, 0
+            return result
+        state.rows = min(state.rows + self.layout.rows, self.rows or state.rows + self.layout.rows)
+        if not result.applied:
+            self._count_skip(result)
+            return result
+        self.skipped_in_a_row = 0
+        state.step, state.adam_step, state.tokens = (
+            state.step + 1,
+            state.adam_step + 1,
+            state.tokens + result.tokens,
+        )
+        if self.manifest["precision"] == "fp16":
+            state.updates_at_scale = (state.updates_at_scale + 1) % SCALE_GROWTH_UPDATES
+            state.loss_scale *= 1 if state.updates_at_scale else 2
+        line: dict[str, Any] = {
+            "step": state.step,
+            "loss": result.loss,
+            "lr": lr,
+            "grad_norm": result.grad_norm,
+        }
+        line |= {"tokens": state.tokens, "tokens_per_s": result.tokens / seconds, "time": time.time()}
+        line |= {"seconds": seconds, "skipped": state.skipped, "loss_scale": scale}
+        aloud = state.step in (self.first_step + 1, self.total) or state.step % self.train.log_iters == 0
+        self.journal.update(line, result, tasks, self.total, aloud)
+        progress.report(state.step, loss=result.loss, tokens_per_s=line["tokens_per_s"])
+        for slow in self.pace.note(seconds, waited):
+            self.journal.event("slow_rank", step=state.step, **slow)
+            self.world.say(f"warning: rank {slow['rank']} on {slow['host']} holds the others up: it {slow['reason']}.")
+        if state.step == self.first_step + 2 and self.world.on_gpu:
+            self._log_memory()
+        return result
+
+    def _count_skip(self, result: Result) -> None:
+        self.state.skipped, self.skipped_in_a_row = self.state.skipped + 1, self.skipped_in_a_row + 1
+        reason = "ran out of GPU memory" if result.out_of_memory else "had a non-finite loss or gradient"
+        self.journal.event("skipped", step=self.state.step + 1, reason=reason)
+        self.world.say(
+            f"warning: update {self.state.step + 1} {reason}, and was skipped ({self.state.skipped} so far)."
+        )
+        if self.skipped_in_a_row >= self.train.max_skipped_updates or (self._is_at_end() and not self.state.adam_step):
+            message = f"{self.skipped_in_a_row} updates in a row {reason}."
+            if result.out_of_memory:
+                raise LaunchError(message, "`fmlaunch plan` with the same settings shows what would fit.", "gpu_memory")
+            raise LaunchError(message, "Resume with a lower --lr, or from an earlier checkpoint.", "non_finite")
+
+    def _periodic_work(self) -> bool:
+        """Returns whether there was any that is accounted for apart from the updates."""
+        step, train = self.state.step, self.train
+        if self.saver:
+            self.saver.raise_if_failed()
+        if train.inspect_iters and step % train.inspect_iters == 0:
+            self._inspect()
+        # Evaluation first: a resume from this step would not repeat it.
+        if evaluates := bool(train.eval_iters) and step % train.eval_iters == 0:
+            self._evaluate()
+        if saves := step % train.save_iters == 0:
+            self._save(last=False)
+        if evaluates or saves:
+            progress.report(phase=progress.TRAINING)
+        return evaluates or saves
+
+    def _finish(self) -> None:
+        state = self.state
+        if state.step == self.first_step and self.world.from_main(lambda: has_final_model(self.start)):
+            self.world.say(f"The run is already finished, at step {state.step}; nothing more is trained.")
+            return
+        if not self.train.epochs and state.step < self.train.train_iters:
+            self.world.say(f"The data ran out at step {state.step}, before train_iters {self.train.train_iters}.")
+        self._save(last=True)
+        self._evaluate()
+        if self.saver:
+            began, weights = time.perf_counter(), stored_tensors(self.network.model)
+            assets = self.saver.assets() if self.world.is_main else {}
+            resumed = self.start.checkpoint if self.start.is_own and state.step == self.first_step else None
+            mark = {"step": state.step, "sequence": resumed.sequence if resumed else self.saver.sequence}
+            export_live(weights, assets, self.saver.folder / FINAL, self.manifest["precision"], mark, self.world)
+            self.journal.event("saved", step=state.step, seconds=time.perf_counter() - began, final=True)
+
+    def _save(self, last: bool) -> None:
+        if not self.saver:
+            return
+        progress.report(phase=progress.SAVING)
+        began, step = time.perf_counter(), self.state.step
+        if is_new := step != self.saved_step:
+            tensors = with_prefix(stored_tensors(self.network.model)) | self.optimizer.state()
+            manifest = self.manifest | {"step": step, "time": time.time(), "state": asdict(self.state)}
+            self.saver.save(tensors, manifest, in_background=self.train.async_save and not last)
+            self.saved_step = step
+        if last:
+            self.saver.wait()
+        if is_new:
+            self.journal.event("saved", step=step, seconds=time.perf_counter() - began)
+
+    def _evaluate(self) -> None:
+        held_out = self.data.evaluation
+        if held_out and self.evaluated_step != self.state.step:
+            progress.report(phase=progress.EVALUATING)
+            began, self.evaluated_step = time.perf_counter(), self.state.step
+            batches = evaluation_batches(self.network, held_out, self.train, self.layout.batch_size)
+            result = evaluate(self.network, batches, len(held_out.tasks))
+            self.journal.evaluation(self.state.step, result, held_out.tasks, time.perf_counter() - began)
+        elif not held_out and self.train.eval_iters and self.evaluated_step is None:
+            self.evaluated_step = self.state.step
+            self.world.say(
+                "warning: eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share)."
+            )
+
+    def _inspect(self) -> None:
+        if self.train.inspect_iters:
+            self.world.say(parameter_table(self.optimizer, self.state.step))
+
+    def _log_memory(self) -> None:
+        peak = max(self.world.gather(torch.cuda.max_memory_allocated()))
+        estimate = estimate_for(self.manifest, self.train, self.layout, self.network.offloaded)
+        self.journal.event("memory", peak=peak, reserved=torch.cuda.max_memory_reserved(), estimate=estimate)
+        self.world.say(f"GPU memory for tensors: peak {size(peak)}, estimated {size(estimate) if estimate else 'not'}")

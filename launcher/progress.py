@@ -1,0 +1,113 @@
+"""Two calls that give any training script hang detection and graceful stops under fmlaunch.
+
+    from launcher import progress
+
+    progress.report(step)          # after each update
+    if progress.should_stop():     # on every rank, at the same step
+        save_and_exit()
+
+The module needs only the standard library, so it can be copied into another environment.
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Any
+
+CONTROL_VARIABLE = "FMLAUNCH_CONTROL_DIR"
+STACK_SIGNAL = signal.SIGUSR2
+STARTING, PREPARING, COMPILING, TRAINING = "starting", "preparing", "compiling", "training"
+EVALUATING, SAVING, DONE, FAILED = "evaluating", "saving", "done", "failed"
+_MIN_INTERVAL_S = 0.1
+
+_beat: dict[str, Any] = {}
+_signalled = False
+
+
+def report(step: int | None = None, phase: str = TRAINING, **figures: Any) -> None:
+    """Say that this rank is alive.
+
+    `phase` picks the allowance for the silence that follows: `training`, `saving`, or `starting`,
+    `preparing`, `compiling` and `evaluating`. `total` and `loss` are shown by `fmlaunch status`.
+    """
+    if not _beat:
+        _install()
+    urgent = phase != _beat["phase"]
+    _beat.update(figures, phase=phase, step=_beat["step"] if step is None else int(step))
+    if urgent or time.time() - _beat["time"] >= _MIN_INTERVAL_S:
+        _beat["time"] = time.time()
+        if path := _control_file("beat"):
+            # Losing a report must never end the training that it describes.
+            with contextlib.suppress(OSError):
+                with open(f"{path}.tmp", "w") as file:
+                    json.dump(_beat, file, default=float)
+                os.replace(f"{path}.tmp", path)
+
+
+def should_stop() -> bool:
+    """Whether to save and exit now. With torch.distributed it is a collective, so all ranks agree."""
+    stop = stop_requested()
+    torch = sys.modules.get("torch")
+    if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
+        vote = torch.tensor([int(stop)], device="cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
+        torch.distributed.all_reduce(vote)
+        stop = bool(vote.item())
+    if stop:
+        _beat["stopped"] = True
+    return stop
+
+
+def stop_requested() -> bool:
+    """This rank's own view, for scripts that make their ranks agree in another way."""
+    if not _beat:
+        report(phase=STARTING)
+    folder = os.environ.get(CONTROL_VARIABLE)
+    return _signalled or bool(folder and os.path.exists(os.path.join(folder, "stop")))
+
+
+def current_phase() -> str:
+    return str(_beat.get("phase", STARTING))
+
+
+def _control_file(kind: str) -> str | None:
+    folder = os.environ.get(CONTROL_VARIABLE)
+    return folder and os.path.join(folder, f"{kind}-{os.environ.get('LOCAL_RANK', 0)}")
+
+
+def _install() -> None:
+    _beat.update(pid=os.getpid(), rank=int(os.environ.get("RANK", 0)), phase="", step=0, time=0.0)
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            if not callable(signal.getsignal(number)):
+                signal.signal(number, _note_signal)
+    if path := _control_file("stack"):
+        faulthandler.register(STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    earlier_hook = sys.excepthook
+
+    def note_failure(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        earlier_hook(kind, error, trace)
+        report(phase=FAILED)
+
+    sys.excepthook = note_failure
+    atexit.register(_farewell)
+
+
+def _note_signal(number: int, _frame: object) -> None:
+    global _signalled
+    if os.getpid() != _beat["pid"] or (_beat["phase"] in (STARTING, PREPARING) and number == signal.SIGTERM):
+        # A forked loader, or a rank with nothing to save yet.
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    _signalled = True
+
+
+def _farewell() -> None:
+    if os.getpid() == _beat["pid"] and _beat["phase"] != FAILED:
+        report(phase=DONE)

@@ -1,0 +1,1 @@
+"""The run folder: IDs, paths, records, locks and checkpoints."""

@@ -1,0 +1,117 @@
+"""The one owner of the names in a run's folders."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from launcher.config.settings import Settings
+
+METRICS, TRAINER_EVENTS, FINAL = "metrics.jsonl", "trainer.jsonl", "final"
+
+
+def logs_root(work_dir: str) -> str:
+    return os.path.join(work_dir, "checkpoints", "logs")
+
+
+@dataclass(frozen=True)
+class RunPaths:
+    work_dir: str
+    run_id: str
+    exp_group: str = ""
+
+    @classmethod
+    def of(cls, settings: Settings) -> "RunPaths":
+        work_dir = os.path.expanduser(settings.launch.work_dir) or "."
+        return cls(work_dir, settings.train.model_unique, settings.train.exp_group)
+
+    # The entry point gets these as text, in the wrapper's spelling.
+    @property
+    def save_arg(self) -> str:
+        return os.path.join(self.work_dir, "checkpoints", self.run_id, "")
+
+    @property
+    def log_arg(self) -> str:
+        return os.path.join(logs_root(self.work_dir), self.run_id)
+
+    @property
+    def tensorboard_arg(self) -> str:
+        return os.path.join(self.work_dir, "tensorboard", "") + f"{self.exp_group}{self.run_id}/"
+
+    @property
+    def checkpoints(self) -> Path:
+        return Path(self.save_arg)
+
+    @cached_property
+    def logs(self) -> Path:
+        return Path(self.log_arg)
+
+    @property
+    def tensorboard(self) -> Path:
+        return Path(self.tensorboard_arg)
+
+    @property
+    def final(self) -> Path:
+        return self.checkpoints / FINAL
+
+    @property
+    def metrics(self) -> Path:
+        return self.logs / METRICS
+
+    @property
+    def trainer_events(self) -> Path:
+        return self.logs / TRAINER_EVENTS
+
+    @property
+    def record(self) -> Path:
+        return self.logs / "run.json"
+
+    @property
+    def events(self) -> Path:
+        return self.logs / "events.jsonl"
+
+    @property
+    def submission(self) -> Path:
+        return self.logs / "submission.json"
+
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.json"
+
+    @property
+    def job_log(self) -> Path:
+        return self.logs / "job.log"
+
+    @property
+    def job_script(self) -> Path:
+        return self.logs / "job.script"
+
+    @property
+    def control(self) -> Path:
+        """What the nodes of a running job tell each other. Nothing in it outlasts the job in meaning."""
+        return self.logs / "control"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.control / "stop"
+
+    @property
+    def outcome(self) -> Path:
+        return self.control / "outcome"
+
+    @property
+    def fault_request(self) -> Path:
+        return self.control / "fault.json"
+
+    @property
+    def script_exit(self) -> Path:
+        return self.control / "exit"
+
+    def rank_log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def node_log(self, node: int) -> Path:
+        return self.logs / f"node-{node}.log"
+
+    def absolute(self) -> "RunPaths":
+        return RunPaths(os.path.abspath(self.work_dir), self.run_id, self.exp_group)

@@ -1,0 +1,1 @@
+"""One file a scheduler: render, submit, state, cancel."""

@@ -1,0 +1,1 @@
+"""Around torchrun on each node: output, signals, hangs, orphans, restarts, diagnosis."""

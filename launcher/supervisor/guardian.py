@@ -1,0 +1,73 @@
+"""Runs torchrun, and ends all of its descendants when it exits or when the supervisor goes away.
+
+torchrun puts each worker in a session of its own, so killing a process group misses them. This process
+adopts every orphan below it, and learns of the supervisor's death, even by SIGKILL, from a closed pipe.
+
+    python guardian.py PIPE_FD SCRATCH_DIR IGNORED_SIGNALS COMMAND...
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+DISMISSED = b"."
+"""Sent before the pipe is closed on purpose. The supervisor then still has logs to read."""
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def kill_descendants(chosen: Callable[[psutil.Process], bool] = lambda _: True) -> None:
+    # Bounded: a process that is stuck in the kernel does not die, and must not hold up the job.
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline and (victims := list(filter(chosen, psutil.Process().children(True)))):
+        for process in victims:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+        for process in victims:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
+
+
+def main(pipe: int, scratch: str, ignored: list[str], command: list[str]) -> int:
+    adopt_orphans()
+    # Slurm signals every process of a step. Unlike ignoring, a handler is not passed on to torchrun.
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN if name in ignored else lambda *_: None)
+    try:
+        agent = subprocess.Popen(command, preexec_fn=die_with_parent)
+    except OSError as error:
+        print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    while agent.poll() is None and not select.select([pipe], [], [], 0.05)[0]:
+        pass
+    status = agent.returncode
+    kill_descendants()
+    if status is None and os.read(pipe, 1) != DISMISSED:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return 1 if status is None else status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), sys.argv[2], sys.argv[3].split(","), sys.argv[4:]))
