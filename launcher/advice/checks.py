@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.advice.fit import disk_bytes, fits, setup_for, suggestions
 from launcher.advice.footprint import STATE_BYTES
 from launcher.advice.memory import Setup, estimate
-from launcher.config.dataset import named_sources, training_sources
+from launcher.config.dataset import Source, named_sources, training_sources
 from launcher.config.locate import is_hub_name
 from launcher.config.model import check_same_shape, load_model_spec
 from launcher.config.units import GIB, size
@@ -102,7 +102,8 @@ def _check_training(plan: LaunchPlan, found: Findings) -> None:
 
 
 def _check_data(plan: LaunchPlan, found: Findings) -> None:
-    train, sources = plan.trainer, []
+    train = plan.trainer
+    sources: list[Source] = []
     with _noting(found, CERTAIN):
         if train.data or os.path.isfile(train.dataset_config):
             sources, warnings = training_sources(train)

@@ -29,7 +29,7 @@ COSTS = {
 def setup_for(train: TrainSettings, model: ModelSpec, layout: BatchLayout, card: Card | None) -> Setup | None:
     """`card` is None for a CPU. None for a model that cannot be judged."""
     shape = shape_of(model.config)
-    return shape and _setup(shape, train, layout, resolve_precision(train, model, card is not None), card)
+    return _setup(shape, train, layout, resolve_precision(train, model, card is not None), card) if shape else None
 
 
 def _setup(shape: Shape, train: TrainSettings, layout: BatchLayout, precision: str, card: Card | None) -> Setup:

@@ -74,7 +74,7 @@ def estimate(setup: Setup) -> Estimate:
 def estimate_for(manifest: Json, train: TrainSettings, layout: BatchLayout, offload: bool) -> float | None:
     """The bytes of tensors that a running trainer was expected to peak at."""
     shape = shape_of(manifest["model"])
-    return shape and estimate(Setup(shape, train, layout, manifest["precision"], offload)).tensors
+    return estimate(Setup(shape, train, layout, manifest["precision"], offload)).tensors if shape else None
 
 
 def _moments(setup: Setup) -> list[tuple[float, float, float, float, float]]:

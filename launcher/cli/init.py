@@ -39,7 +39,7 @@ def init_command(wrapper: Path | None, as_json: bool) -> None:
     if as_json:
         print_json({"written": written, "kept": kept, **vars(imported)})
         return
-    rows: list[tuple[str, ...]] = [("kept" if path in kept else "wrote", str(path)) for path in files]
+    rows = [("kept" if path in kept else "wrote", str(path)) for path in files]
     rows += [("took", f"{key} {value_text(value)}") for key, value in imported.taken.items()]
     rows += [("took", "nothing: its defaults are the stock wrapper's")] * bool(wrapper and not imported.taken)
     click.echo(columns(rows + [("left", text) for text in imported.left]))

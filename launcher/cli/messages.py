@@ -29,7 +29,7 @@ def command_for(verb: str, paths: RunPaths, *more: str) -> str:
 def show_plan(plan: LaunchPlan, all_settings: bool = False, dry_run: bool = False) -> None:
     settings = plan.settings
     say(f"Run {plan.run_id}")
-    rows: list[tuple[str, ...]] = []
+    rows = []
     for key, spec in SPECS.items():
         given = settings[key]
         if all_settings or (given.value != spec.default and (settings.chosen(key) or key not in TOPOLOGY)):
@@ -78,7 +78,7 @@ def show_end(paths: RunPaths, state: str) -> None:
         ("checkpoint", checkpoints[0].path if checkpoints else None),
     ]
     places += [("metrics", paths.metrics), ("tensorboard", paths.tensorboard), ("logs", paths.logs)]
-    rows: list[tuple[str, ...]] = [(name, str(path)) for name, path in places if path and path.exists()]
+    rows = [(name, str(path)) for name, path in places if path and path.exists()]
     if state != "finished":
         rows.append(("to go on", command_for("resume", paths)))
     say(f"Run {paths.run_id} {state}{at}.\n{columns(rows, indent='  ')}", to_stdout=state == "finished")

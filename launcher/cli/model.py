@@ -118,7 +118,7 @@ def eval_command(
         print_json(result)
         return
     names = {"step": "step", "loss": "loss", "perplexity": "perplexity", "rouge_l": "ROUGE-L", "bleu": "BLEU"}
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (name, f"{result[key]:.5g}" if key != "step" else str(result[key]))
         for key, name in names.items()
         if key in result

@@ -27,11 +27,12 @@ class Command(click.Command):
     """Takes hyphens, underscores and either case in its options."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"context_settings": {"token_normalize_func": canonical_key}})
+        super().__init__(*args, **kwargs)
+        self.context_settings["token_normalize_func"] = canonical_key
 
 
 class SettingsCommand(Command):
-    """Takes every setting. Its function gets those that were given as `flags`, and what follows `--` as `extra_args`."""
+    """Takes every setting. Its function gets those given as `flags`, and what follows `--` as `extra_args`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -77,7 +77,7 @@ def _describe(report: Json) -> str:
         columns(_costs(report)),
     ]
     if report["suggestions"]:
-        rows: list[tuple[str, ...]] = [
+        rows = [
             (one["flags"], f"{one['memory_gib']:.1f} GiB{', offloaded' * one['offload']}")
             for one in report["suggestions"]
         ]
@@ -88,7 +88,7 @@ def _describe(report: Json) -> str:
 
 
 def _costs(report: Json) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
+    rows = []
     if report["host_memory_gib"]:
         reason = "offload is on" if report["offload"] else "for async_save"
         rows.append(("Host memory", f"{size(report['host_memory_gib'] * GIB)} a node ({reason})"))

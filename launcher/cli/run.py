@@ -65,12 +65,12 @@ def recorded_settings(run_id: str, flags: Flags) -> Settings:
     settings = settings.without(*(key for key in ("nnodes", "n_gpus") if not settings.chosen(key)))
     recorded_work_dir = os.path.expanduser(settings.launch.work_dir)
     # If the folder was moved or copied, its relative paths now start here.
-    if os.path.realpath(os.path.join(record["directory"], recorded_work_dir)) == os.path.realpath(paths.work_dir):
-        if os.path.isdir(record["directory"]) and not os.path.samefile(record["directory"], "."):
-            flags = {
-                key: os.path.abspath(v) if key in PATH_KEYS and os.path.exists(v) else v for key, v in flags.items()
-            }
-            os.chdir(record["directory"])
+    in_place = os.path.realpath(os.path.join(record["directory"], recorded_work_dir)) == os.path.realpath(
+        paths.work_dir
+    )
+    if in_place and os.path.isdir(record["directory"]) and not os.path.samefile(record["directory"], "."):
+        flags = {key: os.path.abspath(v) if key in PATH_KEYS and os.path.exists(v) else v for key, v in flags.items()}
+        os.chdir(record["directory"])
     if os.path.realpath(recorded_work_dir) != os.path.realpath(paths.work_dir):
         settings = settings.derive("where the run was found", work_dir=paths.work_dir)
     settings = settings.derive("the run", model_unique=paths.run_id)

@@ -31,9 +31,7 @@ def start(
 ) -> int:
     refuse_if_active(plan)
     if plan.start and is_finished(plan.trainer, plan.start):
-        say(
-            f"Run {plan.run_id} is already finished; nothing more is trained. To go on, raise --train_iters or --epochs."
-        )
+        say(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
         if as_json:
             print_json({"run_id": plan.run_id, "job_id": None})
         else:
@@ -140,6 +138,6 @@ def _announce(plan: LaunchPlan, job_id: str | None, as_json: bool) -> int:
         return 0
     where = f"is submitted as {plan.settings.launch.scheduler} job {job_id}" if job_id else "goes on in the background"
     verbs = [("follow", ("logs", "-f")), ("state", ("status",)), ("stop", ("stop",))]
-    hints: list[tuple[str, ...]] = [(label, command_for(words[0], plan.paths, *words[1:])) for label, words in verbs]
+    hints = [(label, command_for(words[0], plan.paths, *words[1:])) for label, words in verbs]
     say(f"Run {plan.run_id} {where}.\n{columns(hints, indent='  ')}", to_stdout=True)
     return 0

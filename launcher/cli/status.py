@@ -91,7 +91,7 @@ def _cells(run: Json) -> tuple[str, ...]:
 
 
 def show_sweep(folder: str, sweep: Json, as_json: bool) -> None:
-    runs = []
+    runs: list[Json] = []
     for state in run_states([RunPaths(folder, name) for name in sweep["runs"]]):
         run = summary(state) | {"settings": sweep["runs"][state.paths.run_id]}
         runs.append(run | {"eval_loss": history.latest_evaluation(state.paths).get("eval_loss")})
@@ -164,9 +164,7 @@ def _describe(paths: RunPaths, report: Json) -> str:
         for one in report["slow_ranks"]
     ]
     blocks.append(loss_curve([(line["step"], line["loss"]) for line in history.kept_updates(paths)]))
-    rows: list[tuple[str, ...]] = [
-        (key, value_text(one["value"]), one["source"]) for key, one in report["settings"].items()
-    ]
+    rows = [(key, value_text(one["value"]), one["source"]) for key, one in report["settings"].items()]
     rows += (
         [("lr", f"{report['lr']:.3e}", "what auto came to")]
         if report["lr"] and ("lr", "auto") in [row[:2] for row in rows]
@@ -174,9 +172,8 @@ def _describe(paths: RunPaths, report: Json) -> str:
     )
     blocks.append(f"Settings\n{columns(rows, '  ')}" if rows else "")
     if steps := [f"{one['step']}{' (damaged)' * bool(one['damage'])}" for one in report["checkpoints"]]:
-        blocks.append(
-            f"Checkpoints in {paths.checkpoints}, the latest first\n  {', '.join(steps[:20])}{', ...' * (len(steps) > 20)}"
-        )
+        shown = ", ".join(steps[:20] + ["..."] * (len(steps) > 20))
+        blocks.append(f"Checkpoints in {paths.checkpoints}, the latest first\n  {shown}")
     if attempts := [_attempt_row(number, one) for number, one in enumerate(report["attempts"], 1)]:
         blocks.append(f"Attempts ({report['restarts']} restarts)\n{columns(attempts[-ATTEMPTS_SHOWN:], '  ')}")
     if report["goodput"]:

@@ -66,7 +66,8 @@ def specs_of(model: type[BaseModel]) -> dict[str, Spec]:
 
 def _spec(attribute: str, field: FieldInfo) -> Spec:
     is_union = typing.get_origin(field.annotation) in (typing.Union, types.UnionType)
-    kind, words, constraints = None, (), list(field.metadata)
+    kind: Any = None
+    words, constraints = (), list(field.metadata)
     for member in typing.get_args(field.annotation) if is_union else [field.annotation]:
         if typing.get_origin(member) is typing.Annotated:
             member, inner = typing.get_args(member)

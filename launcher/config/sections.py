@@ -27,7 +27,7 @@ def read_section(specs: Mapping[str, Spec], *objects: Object, extras: Collection
             try:
                 if key is None and not is_comment(written):
                     section.warnings.append(_unknown(written, where, specs))
-                elif key in specs and not _is_unset(specs[key], raw):
+                elif key and key in specs and not _is_unset(specs[key], raw):
                     _store(section, key, parse_value(specs[key], raw, where), where)
             except InputError as problem:
                 problems.append(problem)

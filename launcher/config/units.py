@@ -30,7 +30,7 @@ def parse_mebibytes(text: str, where: str = "mem") -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([mgt])i?b?)?", text.strip().lower())
     if not match:
         raise InputError(f"{where} cannot be {shorten(text)}.", "It takes a size such as 500G.")
-    return math.ceil(float(match[1]) * 1024 ** "mgt".index(match[2] or "m"))
+    return math.ceil(float(match[1]) * {"m": 1, "g": 2**10, "t": 2**20}[match[2] or "m"])
 
 
 def duration(seconds: float) -> str:

@@ -29,7 +29,8 @@ class SentencePieceTokenizer(Tokenizer):
         return list(self.processor.encode(texts, num_threads=int(os.environ.get("RAYON_NUM_THREADS", -1))))
 
     def decode(self, ids: list[int]) -> str:
-        text, run = "", []
+        text = ""
+        run: list[int] = []
         for id in (id if id < self.size else self.processor.unk_id() for id in ids):
             if self.processor.is_control(id):  # The library would leave it out.
                 text, run = text + self.processor.decode(run) + self.processor.id_to_piece(id), []
@@ -46,7 +47,7 @@ def _convert(proto: Any) -> Any:
     trainer, spec, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
     if trainer.model_type == trainer.UNIGRAM:
         scored = [(piece.piece, piece.score) for piece in proto.pieces]
-        model = models.Unigram(scored, trainer.unk_id, trainer.byte_fallback)
+        model: Any = models.Unigram(scored, trainer.unk_id, trainer.byte_fallback)
     else:
         ids = {piece.piece: id for id, piece in enumerate(proto.pieces)}
         # SentencePiece joins the neighbours whose union scores best; a merge list says the same in order.
@@ -57,7 +58,7 @@ def _convert(proto: Any) -> Any:
         model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
     backend = tokenizers.Tokenizer(model)
 
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
     steps += [normalizers.Prepend(" ")] * spec.add_dummy_prefix + [normalizers.Replace(" ", SPACE)]

@@ -111,10 +111,7 @@ def make_plan(
     scheduled = node is None and requested.launch.scheduler != "local"
     allocation = None if scheduled else node or read_allocation(environ)
     settings = _entry_defaults(files.adopt_pretrained(files.expand_home(requested)))
-    if scheduled:
-        settings = topology.place_request(settings)
-    else:
-        settings = topology.place_nodes(settings, allocation, findings)
+    settings = topology.place_request(settings) if scheduled else topology.place_nodes(settings, allocation, findings)
     fans_out = bool(allocation and allocation.needs_srun and settings.launch.nnodes != 1)
     is_remote = scheduled or (fans_out and node is None and requested.launch.node_rank is None)
 

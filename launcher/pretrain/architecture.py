@@ -46,7 +46,7 @@ def _unloadable(spec: ModelSpec, error: Exception) -> InputError:
 def build_skeleton(spec: ModelSpec, config: Any, train: TrainSettings) -> Model:
     """Matrices are on the meta device. Vectors and buffers are real, since only a constructor knows their values."""
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         is_matrix = parameter.ndim > 1 and not parameter.is_meta
         return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad) if is_matrix else None
 

@@ -134,7 +134,7 @@ def _fm9g_config(config: Json) -> Json:
     is_plain = config["model_type"] in ("llama", "qwen2") and rope.get("rope_type") == "default"
     if not shape or not is_plain or config.get("attention_bias") or config.get("mlp_bias"):
         raise InputError(f"FM9G has no model with the maths of this {config['model_type']}.", "Use --format hf.")
-    model = Fm9gConfig(
+    model = Fm9gConfig.model_construct(
         vocab_size=shape.vocabulary,
         dim_model=shape.width,
         dim_ff=shape.ffn,

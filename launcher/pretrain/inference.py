@@ -94,7 +94,7 @@ def score(checkpoint: Checkpoint, entry: EntryArgs, request: Json) -> Json:
     if not held_out:
         raise InputError("The run has no evaluation data.", "Name some with --eval_data.")
     result = evaluate(network, evaluation_batches(network, held_out, train, train.batch_size), len(held_out.tasks))
-    scores = {"step": checkpoint.step, "loss": result.loss, "perplexity": result.perplexity}
+    scores: Json = {"step": checkpoint.step, "loss": result.loss, "perplexity": result.perplexity}
     scores |= {"targets": int(sum(result.task_targets)), "tasks": result.by_task(held_out.tasks)}
     pairs = sorted(
         (pair for _, pair in zip(range(request["samples"]), _pairs(held_out), strict=False)),

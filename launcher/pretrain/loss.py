@@ -33,7 +33,7 @@ class Head:
     def loss(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The sum, which can be differentiated, and each token's own."""
         hidden = hidden if self.scale == 1 else hidden * self.scale
-        return _ChunkedLoss.apply(hidden, weight, targets, self, torch.is_grad_enabled())  # type: ignore[no-any-return]
+        return _ChunkedLoss.apply(hidden, weight, targets, self, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _losses_and_slopes(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
@@ -101,6 +101,6 @@ class _ChunkedLoss(torch.autograd.Function):
         return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (for_hidden, for_weight), ctx.gradients = ctx.gradients, None
         return for_hidden.mul_(grad), for_weight.mul_(grad).to(ctx.dtype), None, None, None

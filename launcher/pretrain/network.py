@@ -120,9 +120,8 @@ class Network(nn.Module):
         hidden = self.model.base_model(**arguments)[0].flatten(0, 1)
         weight = self.model.get_output_embeddings().weight
         if self.world.tp_size > 1 and self.world.mesh:
-            hidden, weight = (
-                _SumGradient.apply(tensor, self.world.mesh.get_group("tp")) for tensor in (hidden, weight)
-            )
+            group = self.world.mesh.get_group("tp")
+            hidden, weight = (_SumGradient.apply(one, group) for one in (hidden, weight))  # type: ignore[no-untyped-call]
         if len(scored) < len(hidden) or self.world.tp_size > 1:
             hidden = hidden.index_select(0, self.own_share(scored))
         with self.stopwatch.timing(len(hidden)):
@@ -151,7 +150,7 @@ class _SumGradient(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         grad = grad.contiguous()
         dist.all_reduce(grad, group=ctx.group)
         return grad, None

@@ -25,7 +25,7 @@ from launcher.pretrain.weights import Weights
 from launcher.pretrain.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-STYLES = {
+STYLES: dict[str, Any] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_gather_output": functools.partial(ColwiseParallel, output_layouts=Replicate()),

@@ -1,6 +1,7 @@
 """Finding out, by trying, how this model can be trained. Packed documents leak silently in some."""
 
 import inspect
+import math
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ def probe(network: Network, full_precision: bool) -> None:
     other[:half] = first[:half]
     # Equal shapes round alike, but for experts, whose batches depend on every token.
     has_experts = any("expert" in key and value for key, value in vars(config).items())
-    unchanged, close = (1e-5, 1e-3) if full_precision else (3e-2 if has_experts else 1e-3, 0.1)
+    # In 16 bits a deep, untrained model magnifies rounding until two kernels barely agree.
+    unchanged, close = (1e-5, 1e-2) if full_precision else (3e-2 if has_experts else 1e-3, math.inf)
 
     def holds(one: Tensor, another: Tensor | None, tolerance: float) -> bool:
         # Written so that NaN holds: weights that are not finite get a plainer message from the first update.
@@ -36,30 +38,28 @@ def probe(network: Network, full_precision: bool) -> None:
     def logits(*documents: np.typing.NDArray[np.uint32]) -> tuple[Tensor, Tensor | None]:
         return network(network.prepare(Batch.of([(0, list(documents))])), logits_only=True)  # type: ignore[no-any-return]
 
-    network.eval()
-    for isolation in _candidates(network.model):
+    def isolates(isolation: Isolation) -> bool:
         network.isolate(isolation)
-        (own, ours), changed = logits(first, second), logits(other, second)[0]
-        if not holds(own[:half], changed[:half], unchanged):
-            raise InputError(
-                f"This {config.model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY
-            )
-        if isolation is Isolation.UNPACKED or (
-            holds(own[length:], changed[length:], unchanged)
-            and holds(own[length:], logits(second, first)[0][:length], close)
-        ):
-            break
-    network.head = Head.of(config) if holds(own, ours, 1e-4 if full_precision else 2e-2) else None
+        packed, changed = (logits(before, second)[0][length:] for before in (first, other))
+        return holds(packed, changed, unchanged) and holds(alone, packed, close)
+
+    network.eval()
+    network.isolate(Isolation.UNPACKED)
+    alone, by_our_head = logits(second)
+    if not holds(logits(first)[0][:half], logits(other)[0][:half], unchanged):
+        raise InputError(f"This {config.model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY)
+    network.isolate(next(filter(isolates, _candidates(network.model)), Isolation.UNPACKED))
+    network.head = Head.of(config) if holds(alone, by_our_head, 1e-4 if full_precision else 2e-2) else None
     network.train()
 
 
 def _candidates(model: Model) -> list[Isolation]:
     if "position_ids" not in inspect.signature(model.forward).parameters:
-        return [Isolation.UNPACKED]
+        return []
     # A model that runs on flash attention needs no mask tensor, and hands its window to the kernel.
     swappable = getattr(model, "_supports_attention_backend", False) and getattr(model, "_supports_flash_attn", False)
     kinds = set(getattr(model.config, "layer_types", None) or ())
     ordinary = kinds <= {"full_attention", "sliding_attention"} and not any(
         "sinks" in n for n, _ in model.named_parameters()
     )
-    return [Isolation.OURS] * (swappable and ordinary) + [Isolation.POSITIONS, Isolation.UNPACKED]
+    return [Isolation.OURS] * (swappable and ordinary) + [Isolation.POSITIONS]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import signal
 import time
@@ -118,13 +119,16 @@ class Trainer:
 
     def _update(self, batches: list[Inputs], began: float) -> Result:
         state, tasks, waited = self.state, self.data.train.tasks, time.perf_counter() - began
-        lr, scale = self.manifest["lr"] * self.schedule(state.step), state.loss_scale
-        result = run_update(self.network, self.optimizer, batches, len(tasks), state.rows, lr, scale)
-        seconds = time.perf_counter() - began
-        if not result.applied and scale > 1 and not result.out_of_memory:
-            # fp16 overflowed: the same rows again at half the scale, so that none is lost.
+        lr = self.manifest["lr"] * self.schedule(state.step)
+        while True:
+            scale = state.loss_scale
+            result = run_update(self.network, self.optimizer, batches, len(tasks), state.rows, lr, scale)
+            if result.applied or scale <= 1 or result.out_of_memory or not math.isfinite(result.loss):
+                break
+            # Only fp16's gradients overflowed: the same rows again at half the scale, so that none is lost.
             state.loss_scale, state.updates_at_scale = scale / 2, 0
-            return result
+            progress.report(phase=progress.current_phase())
+        seconds = time.perf_counter() - began
         state.rows = min(state.rows + self.layout.rows, self.rows or state.rows + self.layout.rows)
         if not result.applied:
             self._count_skip(result)

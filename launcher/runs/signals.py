@@ -8,7 +8,7 @@ from launcher.console import say
 from launcher.runs import stopping
 from launcher.runs.paths import RunPaths
 
-REASONS = {signal.SIGTERM: "TERM", signal.SIGHUP: "TERM", signal.SIGUSR1: "USR1", signal.SIGINT: "INT"}
+REASONS: dict[int, str] = {signal.SIGTERM: "TERM", signal.SIGHUP: "TERM", signal.SIGUSR1: "USR1", signal.SIGINT: "INT"}
 
 
 class StopWatch:

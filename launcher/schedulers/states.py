@@ -88,14 +88,14 @@ def _state(paths: RunPaths, events: list[Json], submission: Json | None, known: 
     def result(state: str, detail: str = "", diagnosis: Diagnosis | None = None) -> RunState:
         return RunState(paths, state, events, submission, detail, diagnosis)
 
-    last = events[-1] if events else {"event": "", "time": 0}
+    last: Json = events[-1] if events else {"event": "", "time": 0}
     job = known.get(submission["job"]) if known and submission else None
     if job and job.state in ACTIVE:
         return result(job.state, job.detail if job.state == "queued" else "")
     # A lock outlives its holder by up to a minute, so the scheduler's word comes first.
-    if (known is None or _has_ended(events)) and (holder := run_holder(paths.control)):
-        if not _has_ended(events) or holder.get("job") != last.get("job"):
-            return result("running")
+    holder = run_holder(paths.control) if known is None else None
+    if holder and not (_has_ended(events) and holder.get("job") == last.get("job")):
+        return result("running")
     if _has_ended(events):
         return result(last["outcome"], diagnosis=Diagnosis(**last["diagnosis"]) if last.get("diagnosis") else None)
     if (latest := read_events(paths)) != events:  # It ended while we asked.

@@ -12,7 +12,7 @@ from launcher.schedulers.job import Job
 from launcher.schedulers.rendering import render, template_variables
 from launcher.schedulers.ssh import ssh_command
 from launcher.schedulers.states import QUEUES
-from launcher.storage import write_json, write_text
+from launcher.storage import Json, write_json, write_text
 
 NODE_TEMPLATE = "node.sh.j2"
 
@@ -28,7 +28,7 @@ class Submission:
     @classmethod
     def of(cls, plan: LaunchPlan) -> "Submission":
         launch, job = plan.settings.launch, Job.freeze(plan)
-        variables = template_variables(plan, job) | {"attached": launch.scheduler == "local"}
+        variables: Json = template_variables(plan, job) | {"attached": launch.scheduler == "local"}
         if launch.scheduler == "ssh":
             node_script = render(NODE_TEMPLATE, variables, launch.template)
             hosts = list(ssh_hosts(plan.settings))[: plan.nnodes]

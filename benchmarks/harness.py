@@ -1,0 +1,121 @@
+"""Running contestants in turn, and printing their ratios."""
+
+import functools
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from launcher.hardware.gpus import detect_gpus
+from launcher.hardware.host import usable_cores
+from launcher.launch.command import own_program
+
+FMLAUNCH = own_program("fmlaunch", "launcher")
+HERE = Path(__file__).resolve().parent
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Options:
+    repeats: int
+    text: Path | None
+    launch: str
+
+
+@dataclass(frozen=True)
+class Done:
+    began: float
+    seconds: float
+    peak_bytes: int
+    """Of its largest process."""
+    out: str
+
+
+@functools.cache
+def gpu_name():
+    return next((gpu.name for gpu in detect_gpus(os.environ).gpus), None)
+
+
+def describe_machine():
+    models = (line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
+    return f"{gpu_name() or 'no GPU'}; {usable_cores()} cores of {next(models, ': CPU').partition(': ')[2]}; {versions}"
+
+
+def run(command, env=None):
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        began = time.time()
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=os.environ | (env or {}))
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds = time.time() - began
+        out.seek(0), err.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(map(str, command))[:300]} failed:\n{out.read()[-1500:]}{err.read()[-3000:]}")
+        return Done(began, seconds, usage.ru_maxrss * 1024, out.read())
+
+
+def flag_words(flags):
+    return [f"--{key}={value}" for key, value in flags.items()]
+
+
+def new_run_id():
+    return f"run{next(_numbers)}"
+
+
+def log_lines(run_id, name="metrics.jsonl"):
+    return [json.loads(line) for line in Path("data/checkpoints/logs", run_id, name).read_text().splitlines()]
+
+
+def launch(**flags):
+    """A real launch. Returns how it went, and its lines of metrics.jsonl."""
+    flags = {"model_unique": new_run_id(), "n_gpus": 1, "inspect_iters": 0} | flags
+    return run([*FMLAUNCH, *flag_words(flags)]), log_lines(flags["model_unique"])
+
+
+def peer(env=None, **settings):
+    done = run([sys.executable, HERE / "peer_trainer.py", json.dumps(settings)], env)
+    return done, json.loads(done.out.splitlines()[-1])
+
+
+def steady_rate(updates, warm_up=5):
+    """Real tokens a second by the wall clock, with everything between the updates."""
+    first, last = updates[warm_up - 1], updates[-1]
+    return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+
+
+def in_turn(repeats, **contestants):
+    """Each round runs every contestant once, so that a noisy minute hits them alike."""
+    rounds = [{name: measure() for name, measure in contestants.items()} for _ in range(repeats)]
+    return {name: [one[name] for one in rounds] for name in contestants}
+
+
+def spread(values, digits=2):
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def report(title, ours, theirs, unit, at_least=None, at_most=None):
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    ratio = statistics.median(ratios)
+    met = ratio >= at_least if at_least else ratio <= at_most
+    target = f"at least {at_least}" if at_least else f"at most {at_most}"
+    figures = " against ".join(f"{statistics.median(values):,.5g}" for values in (ours, theirs))
+    print(f"{title}: {spread(ratios, 3)}; {target}, {'met' if met else 'MISSED'}; {figures} {unit}")
+
+
+def write_json(path, content):
+    Path(path).write_text(json.dumps(content))
+    return path
+
+
+def standard_library_text(size):
+    """Real text that every machine has, repeated as far as needed."""
+    files = sorted(Path(os.__file__).parent.glob("[a-z]*.py"))
+    text = "".join(path.read_text(errors="ignore") for path in files).encode("ascii", "ignore").decode()
+    return (text * (size // len(text) + 1))[:size]

@@ -1,0 +1,86 @@
+"""What the launcher itself costs."""
+
+import json
+import os
+import shutil
+import statistics
+import sys
+import time
+from pathlib import Path
+from subprocess import DEVNULL
+
+import psutil
+
+from benchmarks import harness
+from benchmarks.harness import FMLAUNCH, in_turn, launch, report, spread
+
+FLOOR = "import click, pydantic, pynvml\nclass Model(pydantic.BaseModel):\n    value: int = 1\nModel()"
+RUNS = 1000
+
+
+def seconds(*command):
+    return harness.run(command).seconds
+
+
+def dry_run(options):
+    times = in_turn(
+        7 * options.repeats,
+        ours=lambda: seconds(*FMLAUNCH, "--config=8b", "--lr=1e-5", "--dry-run"),
+        floor=lambda: seconds(sys.executable, "-c", FLOOR),
+    )
+    report("A dry run, against importing its libraries", *times.values(), "s", at_most=1.5)
+
+
+def bare(**flags):
+    """The command that a dry run prints, run with no supervisor."""
+    flags = {"model_unique": harness.new_run_id(), "n_gpus": 1} | flags
+    plan = json.loads(harness.run([*FMLAUNCH, *harness.flag_words(flags), "--dry-run", "--json"]).out)
+    return harness.run(plan["command"], plan["env"]), harness.log_lines(plan["run_id"])
+
+
+def first_update(options):
+    def until_first_update(start):
+        done, updates = start(config="tiny", train_iters=1, save=False)
+        return updates[0]["time"] - done.began
+
+    until_first_update(launch)
+    times = in_turn(options.repeats + 2, ours=lambda: until_first_update(launch), bare=lambda: until_first_update(bare))
+    report("Launch to first update, against bare torchrun", *times.values(), "s", at_most=1.15)
+
+
+def supervision_cost(options):
+    def rate(start):
+        return harness.steady_rate(start(config="tiny", train_iters=150, save=False)[1])
+
+    rates = in_turn(options.repeats + 2, ours=lambda: rate(launch), bare=lambda: rate(bare))
+    report("Throughput under supervision, against bare torchrun", *rates.values(), "tokens/s", at_least=0.99)
+
+    # Throughput varies by more than that from run to run, so the supervisor's own time is measured too.
+    supervisor = psutil.Popen([*FMLAUNCH, "--config=tiny", "--model_unique=watched"], stdout=DEVNULL, stderr=DEVNULL)
+    while not os.path.exists("data/checkpoints/logs/watched/metrics.jsonl"):
+        time.sleep(0.2)
+    watched = [supervisor, *supervisor.children()]
+    before = sum(sum(process.cpu_times()[:2]) for process in watched)
+    time.sleep(5)
+    used = sum(sum(process.cpu_times()[:2]) for process in watched) - before
+    supervisor.terminate()
+    supervisor.wait()
+    print(f"The supervisor and its guardian use {used / 5:.1%} of one core")
+
+
+def scale(options):
+    def render(nodes):
+        return seconds(*FMLAUNCH, "--config=8b", "--scheduler=slurm", f"--nnodes={nodes}", "--dry-run")
+
+    times = in_turn(3 * options.repeats, many=lambda: render(1024), two=lambda: render(2))
+    report("Rendering for 1,024 nodes, against 2", *times.values(), "s", at_most=2)
+    launch(config="tiny", model_unique="first", train_iters=30, save=False)
+    logs = Path("data/checkpoints/logs")
+    for number in range(RUNS - 1):
+        shutil.copytree(logs / "first", logs / f"copy{number}")
+    listing = [seconds(*FMLAUNCH, "status") for _ in range(options.repeats)]
+    planning = [
+        seconds(*FMLAUNCH, "plan", "--config=8b", "--gpu=A100-40", "--batch_size=8") for _ in range(options.repeats)
+    ]
+    for title, times in ((f"Listing {RUNS:,} runs", listing), ("A plan with suggestions", planning)):
+        print(f"{title}: {spread(times)} s; under 1 s, {'met' if statistics.median(times) < 1 else 'MISSED'}")

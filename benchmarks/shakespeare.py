@@ -1,0 +1,69 @@
+"""nanoGPT's CPU recipe: 0.8M parameters on Tiny Shakespeare, by characters, with the last tenth held out."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.harness import in_turn, launch, peer, report, spread
+
+PUBLISHED_LOSS, OUR_TARGET = 1.88, 1.75
+LENGTH, BATCH, UPDATES = 64, 12, 2000
+RECIPE = {"batch_size": BATCH, "train_iters": UPDATES, "lr": 1e-3, "warmup_iters": 100, "lr_scheduler": "cosine"}
+QUICK = {"batch_size": 24, "train_iters": 400, "lr": 3e-3, "warmup_iters": 30, "lr_scheduler": "warmupstabledrop"} | {
+    "drop_iters": 0.6,
+    "lr_floor": 0,
+}
+
+
+def split(path):
+    text = path.read_text()
+    cut = int(0.9 * len(text))
+    Path("train.txt").write_text(text[:cut])
+    Path("held.txt").write_text(text[cut:])
+    return text, cut
+
+
+def ours(**flags):
+    """Returns the held-out loss, and the seconds from the launch until it was known. The token cache is cold."""
+    files = {"data": "train.txt", "eval_data": "held.txt", "text_unit": "file", "cache_dir": harness.new_run_id()}
+    done, lines = launch(config="tiny", max_length=LENGTH, save=False, device="cpu", **files, **flags)
+    return lines[-1]["eval_loss"], lines[-1]["time"] - done.began
+
+
+def quality(options):
+    split(options.text)
+    losses = [ours(**RECIPE, seed=seed)[0] for seed in range(options.repeats)]
+    verdict = "met" if max(losses) <= OUR_TARGET else "MISSED"
+    print(f"Held-out loss on nanoGPT's budget, over seeds: {spread(losses, 3)}; at most {OUR_TARGET}, {verdict}")
+
+
+def time_to_loss(options):
+    text, cut = split(options.text)
+    alphabet, ids = np.unique(np.frombuffer(text.encode(), np.uint8), return_inverse=True)
+    starts = np.random.default_rng(0).integers(0, cut - LENGTH, BATCH * UPDATES)
+    np.save("rows.npy", ids[starts[:, None] + np.arange(LENGTH)])
+    np.save("held.npy", ids[cut:][: (len(ids) - cut) // LENGTH * LENGTH].reshape(-1, LENGTH))
+    model = {"model_type": "gpt2", "vocab_size": len(alphabet), "n_positions": LENGTH, "n_embd": 128, "n_layer": 4}
+    model |= {
+        "n_head": 4,
+        "resid_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "attn_pdrop": 0.0,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    arguments = {"max_steps": UPDATES, "per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 64}
+    arguments |= {"learning_rate": 1e-3, "warmup_steps": 100, "weight_decay": 0.1, "adam_beta2": 0.99, "use_cpu": True}
+    arguments |= {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+
+    def trainer():
+        done, figures = peer(model=model, rows="rows.npy", held_out="held.npy", arguments=arguments)
+        return figures["eval_loss"], figures["time"] - done.began
+
+    seeds = iter(range(options.repeats))
+    runs = in_turn(options.repeats, ours=lambda: ours(**QUICK, seed=next(seeds)), trainer=trainer)
+    (our_losses, our_times), (their_losses, their_times) = (zip(*runs[name], strict=True) for name in runs)
+    report(f"Launch to a held-out loss of {PUBLISHED_LOSS}, against Trainer", our_times, their_times, "s", at_most=0.5)
+    verdict = "reached" if max(our_losses) <= PUBLISHED_LOSS else "NOT REACHED"
+    print(f"  our loss {spread(our_losses, 3)}, {verdict}; Trainer's {spread(their_losses, 3)}")

@@ -1,0 +1,136 @@
+"""The bundled trainer against transformers' Trainer: the same model, text, batch and precision."""
+
+import random
+import statistics
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.harness import in_turn, launch, peer, report, steady_rate
+from launcher.advice.shape import shape_of
+from launcher.launch.command import KEEP_FREED_MEMORY
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: dict
+    batch_size: int
+    length: int
+    precision: str
+    steps: int = 25
+
+    def write_documents(self, lengths):
+        """The same documents as text for fmlaunch, and as rows of the same byte tokens for Trainer."""
+        text, ends = harness.standard_library_text(sum(lengths)).replace("\n", " "), np.cumsum(lengths)
+        documents = ["x" + text[end - length : end - 2] for length, end in zip(lengths, ends, strict=True)]
+        Path("documents.txt").write_text("\n".join(documents))
+        rows = np.full((len(documents), self.length), -1)
+        for row, document in zip(rows, documents, strict=True):
+            row[: len(document) + 1] = [1, *(byte + 3 for byte in document.encode())]
+        np.save("rows.npy", rows)
+
+    def write_full_rows(self):
+        self.write_documents([self.length] * self.batch_size * self.steps)
+
+    def ours(self, **flags):
+        usual = {"model_config": harness.write_json("model.json", self.model), "data": "documents.txt"} | {
+            "tokenizer_path": "bytes",
+            "batch_size": self.batch_size,
+            "max_length": self.length,
+            "train_iters": self.steps,
+            "precision": self.precision,
+            "use_checkpoint": False,
+            "save": False,
+        }
+        return launch(**usual | flags)
+
+    def trainer(self, env=None, **arguments):
+        usual = {
+            "max_steps": self.steps,
+            "per_device_train_batch_size": self.batch_size,
+            "bf16": self.precision == "bf16",
+        }
+        return peer(env, model=self.model, rows="rows.npy", arguments=usual | arguments)
+
+
+def llama(width, layers, heads, kv_heads, ffn, vocabulary):
+    keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+    sizes = dict(zip(keys, (width, layers, heads, kv_heads, ffn), strict=True))
+    return {"model_type": "llama", "vocab_size": vocabulary, "max_position_embeddings": 4096, **sizes}
+
+
+def workload():
+    # The CPU's model would leave a GPU waiting for Python, and so measure nothing of interest.
+    if harness.gpu_name():
+        return Workload(llama(2048, 16, 16, 8, 8192, 128256), 4, 2048, "bf16")
+    return Workload(llama(256, 4, 4, 4, 704, 16384), 4, 512, "fp32")
+
+
+def throughput(options):
+    work = workload()
+    work.write_full_rows()
+    our_env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if harness.gpu_name() else KEEP_FREED_MEMORY
+    rates = in_turn(
+        options.repeats,
+        compiled=lambda: steady_rate(work.ours(compile=True)[1]),
+        plain=lambda: work.trainer()[1]["tokens_per_s"],
+        eager=lambda: steady_rate(work.ours()[1]),
+        tuned=lambda: work.trainer(our_env, torch_compile=True)[1]["tokens_per_s"],
+        matmul=lambda: float(harness.run([sys.executable, harness.HERE / "matmul.py"], our_env).out) / 1e9,
+    )
+    report("Full rows, against Trainer", rates["compiled"], rates["plain"], "tokens/s", at_least=1.4)
+    report("The same without compile", rates["eager"], rates["plain"], "tokens/s", at_least=1)
+    report("Against Trainer compiled, with our variables", rates["compiled"], rates["tuned"], "tokens/s", at_least=1)
+    flops = [rate * shape_of(work.model).flops_per_token(work.length) / 1e9 for rate in rates["compiled"]]
+    report("Share of the matrix-product rate", flops, rates["matmul"], "GFLOP/s", at_least=0.8)
+
+
+def mixed_lengths(options):
+    work, dice = workload(), random.Random(0)
+    lengths = [min(work.length, 8 + int(dice.expovariate(4 / (work.length - 24)))) for _ in range(4000)]
+    work.write_documents(lengths)
+    rates = in_turn(
+        options.repeats,
+        ours=lambda: steady_rate(work.ours(compile=True)[1]),
+        padded=lambda: work.trainer()[1]["tokens_per_s"],
+    )
+    title = f"Documents of mean {statistics.mean(lengths):.0f}, against Trainer padding to {work.length}"
+    report(title, rates["ours"], rates["padded"], "real tokens/s", at_least=5)
+
+
+def peak_memory(options):
+    work = replace(workload(), steps=6)
+    work = replace(work, model=work.model | {"vocab_size": 119696})
+    work.write_full_rows()
+
+    def ours():
+        done, updates = work.ours()
+        return updates[-1]["memory_gib"] if harness.gpu_name() else done.peak_bytes / 2**30
+
+    def theirs():
+        done, figures = work.trainer()
+        return (figures["gpu_bytes"] or done.peak_bytes) / 2**30
+
+    peaks = in_turn(options.repeats, ours=ours, theirs=theirs)
+    report("Peak memory at a vocabulary of 119,696, against Trainer", *peaks.values(), "GiB", at_most=0.5)
+
+
+def save_stall(options):
+    work = replace(workload(), steps=20)
+    if harness.gpu_name():
+        work = replace(work, model=work.model | {"num_hidden_layers": 2, "vocab_size": 16384}, steps=400)
+    work.write_full_rows()
+
+    def stall(in_background):
+        run_id = harness.new_run_id()
+        work.ours(
+            model_unique=run_id, save=True, save_iters=work.steps // 4, save_total_limit=1, async_save=in_background
+        )
+        saves = [line for line in harness.log_lines(run_id, "trainer.jsonl") if line["event"] == "saved"]
+        return statistics.median(line["seconds"] for line in saves if line["step"] < work.steps)
+
+    stalls = in_turn(options.repeats, background=lambda: stall(True), waiting=lambda: stall(False))
+    report("Stall for a save, async_save against a synchronous one", *stalls.values(), "s", at_most=0.2)

@@ -1,0 +1,92 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from launcher.cli.main import invoke
+from tests.support import nvml
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+# Two test processes share two cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+OF_A_JOB = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "MASTER_", "WORLD_SIZE", "RANK", "JEEVES_", "OPTS", "FMLAUNCH_")
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(request, tmp_path, monkeypatch):
+    """Every test runs in an empty folder, outside any job, and on the CPU unless it is about GPUs."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(OF_A_JOB)]:
+        monkeypatch.delenv(name)
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setenv("FMLAUNCH_DEVICE", "cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU that torch can use")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def fm(capfd):
+    """Runs the command line in this process."""
+
+    def run(*args):
+        capfd.readouterr()
+        status = invoke([str(arg) for arg in args])
+        return Outcome(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def dry(fm):
+    return lambda *args: fm("--dry-run", "--json", *args).json
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def gpus(nvml_library, monkeypatch):
+    """Gives this process a machine with GPUs: the real binding, over a stand-in for the driver's library."""
+    return nvml.load(nvml_library, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Fetches a model's files, or skips the test where there is no way to the hub."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(name, patterns=("*.json", "*.safetensors")):
+        try:
+            snapshot_download(name, allow_patterns=list(patterns))
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+        return name
+
+    return fetch

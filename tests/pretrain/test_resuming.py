@@ -1,0 +1,180 @@
+import os
+import resource
+import shutil
+import signal
+
+import pytest
+
+from launcher import progress
+from launcher.errors import InputError, LaunchError
+from launcher.runs.checkpoints import list_checkpoints
+from tests.support.files import FIXTURES, pairs, read_lines, write_lines
+from tests.support.training import losses, paths, train, trainer
+
+DROPOUT = {"dropout_p": 0.1}
+
+
+def steps_kept(run="run"):
+    return [checkpoint.step for checkpoint in list_checkpoints(paths(run).checkpoints)]
+
+
+def steps_logged(run="run"):
+    return [line["step"] for line in read_lines(paths(run).metrics)]
+
+
+def stop_after(step, monkeypatch, **flags):
+    run = trainer(**flags)
+    with monkeypatch.context() as patch:
+        patch.setattr(progress, "stop_requested", lambda: run.state.step + 1 == step)
+        run.run()
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, {"async_save": True, "save_iters": 1, "use_checkpoint": 1}, {"precision": "fp16"}]
+)
+def test_ten_steps_as_3_3_4_are_the_unbroken_run_bit_for_bit(extra, monkeypatch):
+    flags = {"model": DROPOUT, "train_iters": 10, "batch_size": 2, "grad_accum": 2} | extra
+    for step in (3, 6):
+        stop_after(step, monkeypatch, **flags)
+        assert steps_kept()[0] == step
+        assert not paths().final.exists()
+    assert train(**flags) == train("unbroken", **flags) != train("no-dropout", **flags | {"model": {}})
+    assert steps_logged() == list(range(1, 11))
+
+
+@pytest.mark.parametrize("damage", ["emptied", "cut", "flipped"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, capfd):
+    unbroken = train(save_iters=3)
+    shard = paths().checkpoints / "6" / "__0_0.distcp"
+    content = shard.read_bytes()
+    if damage == "emptied":
+        shutil.rmtree(shard.parent)
+        shard.parent.mkdir()
+    else:
+        shard.write_bytes(
+            content[:-1] if damage == "cut" else content[:900] + bytes([content[900] ^ 1]) + content[901:]
+        )
+    assert train(save_iters=3) == unbroken
+    said = capfd.readouterr().err
+    assert "Resuming from step 3" in said
+    assert "passed over" in said
+    assert steps_logged()[6:] == [4, 5, 6]
+    assert (paths().checkpoints / "6.replaced-1").is_dir()
+
+
+def test_pruning_goes_by_the_order_of_saves_and_not_by_file_times(monkeypatch):
+    stop_after(8, monkeypatch, save_iters=2, train_iters=10)
+    for path in paths().checkpoints.glob("**/*"):
+        os.utime(path, (1e9, 1e9))
+    train(save_iters=2, train_iters=10, save_total_limit=2)
+    assert steps_kept() == [10, 8]
+
+
+def test_after_a_rollback_the_lower_step_is_the_latest(monkeypatch):
+    train(save_iters=1, train_iters=7)
+    rollback = {"resume": paths().checkpoints / "1", "save_total_limit": 1, "train_iters": 7, "lr": 1e-3}
+    stop_after(2, monkeypatch, **rollback)
+    assert steps_kept() == [2, 7, 6, 5, 4, 3, 1]
+    # The same command again: the starting point is not applied twice.
+    assert trainer(**rollback).state.step == trainer().state.step == 2
+    assert trainer(resume=os.path.abspath(paths().checkpoints / "1")).state.step == 2
+    assert trainer(resume=paths().checkpoints / "5").state.step == 5
+
+
+def test_resume_never_is_applied_once():
+    train()
+    assert trainer(resume="never").state.step == 0
+    train(resume="never", train_iters=2)
+    assert trainer(resume="never").state.step == 2
+
+
+def test_resume_ckpt_has_the_wrappers_meaning():
+    unbroken = train(save_iters=3)
+    source = paths().checkpoints / "3"
+    weights_only = trainer("a", resume_ckpt=source, load_grad=True)
+    assert (weights_only.state.step, weights_only.state.rows) == (0, 0)
+    assert not any(moment.any() for moment in weights_only.optimizer.first.values())
+    with_step = trainer("b", resume_ckpt=source, only_load_model=0)
+    assert (with_step.state.step, with_step.state.rows, with_step.state.adam_step) == (3, 0, 0)
+    assert train("c", resume_ckpt=source, only_load_model=0, load_grad=True, load_dataloader_ckpt=1) == unbroken[3:]
+
+
+def test_dying_in_a_background_save_leaves_the_earlier_step(monkeypatch):
+    flags = {"save_iters": 2, "save_total_limit": 1, "async_save": True}
+    stop_after(2, monkeypatch, **flags)
+    with monkeypatch.context() as patch:
+        patch.setattr("launcher.runs.checkpoints.write_json", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(**flags)
+    assert steps_kept() == [2]
+    assert train(**flags) == train("unbroken")
+    assert sorted(path.name for path in paths().checkpoints.iterdir()) == ["6", "final"]
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_full_disk_fails_the_save_and_harms_no_earlier_one(in_background, monkeypatch):
+    stop_after(2, monkeypatch)
+    run = trainer(save_iters=2, save_total_limit=1, async_save=in_background)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(LaunchError, match="the disk is full"):
+            run.run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert [path.name for path in paths().checkpoints.iterdir()] == ["2"]
+    assert train() == train("unbroken")
+
+
+def test_changed_data_is_refused_but_copied_data_is_not():
+    train(train_iters=2)
+    assert trainer(data=write_lines("copy.jsonl", pairs(200)[::-1])).state.rows == 8
+    write_lines("pairs.jsonl", pairs(201))
+    with pytest.raises(InputError, match="--restart_data"):
+        trainer()
+    state = trainer(restart_data=True).state
+    assert (state.step, state.rows) == (2, 0)
+
+
+def test_new_settings_win_and_are_shown_but_a_new_shape_is_refused(capfd):
+    train(train_iters=2, lr_scheduler="constant")
+    train(train_iters=4, lr_scheduler="constant", lr=0.003)
+    assert losses(key="lr")[2:] == [0.003, 0.003]
+    assert "Changed: lr 0.01 -> 0.003" in capfd.readouterr().err
+    with pytest.raises(InputError, match="num_attention_heads 4 -> 8"):
+        trainer(model={"num_heads": 8, "num_kv_heads": 4, "dim_head": 4})
+
+
+def test_a_finished_run_trains_no_further_unless_it_grew(capfd):
+    train()
+    train()
+    assert "already finished" in capfd.readouterr().err
+    train(train_iters=7)
+    assert steps_logged() == list(range(1, 8))
+
+
+def test_without_stop_when_end_training_goes_on(monkeypatch):
+    stop_after(9, monkeypatch, stop_when_end=0)
+    assert len(losses()) == 9
+
+
+def test_the_files_of_format_1_still_open(fm):
+    shutil.copytree(FIXTURES / "format-1", ".", dirs_exist_ok=True)
+    status = fm("status", "old", "--json").json
+    assert (status["state"], status["step"], status["checkpoints"][0]["damage"]) == ("finished", 2, None)
+    plan = fm("resume", "old", "--train_iters", 4, "--dry-run", "--json").json
+    assert "Resuming from step 2" in plan["start"]
+
+    from launcher.config.entry_args import parse_entry_args
+    from launcher.data.rows import SourceRows, whole_summary
+    from launcher.pretrain.run import run
+
+    (index,) = (path.with_suffix("") for path in paths().logs.parents[2].glob("cache/v1/rows/*.json"))
+    stored_row = SourceRows("old", index, whole_summary(index)).read(0)
+    assert [bytes((tokens[1:-1] - 3).tolist()) for tokens in stored_row] == [b"a stored row"]
+    run(parse_entry_args(plan["entry_args"]))
+    assert losses("old") == pytest.approx(EXPECTED_LOSSES, abs=1e-5)
+
+
+EXPECTED_LOSSES = []
