@@ -122,6 +122,8 @@ def _read_gpu(nvml: Any, index: int) -> Gpu:
             if error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
                 raise
             return None
+        except getattr(nvml, "NVMLLibraryMismatchError", ()):  # The driver is older than the query.
+            return None
 
     def describe(handle: Any, **more: Any) -> Gpu:
         memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)

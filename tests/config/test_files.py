@@ -1,0 +1,100 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.config.jsonfile import plain, read_config
+from launcher.config.layers import resolve
+from launcher.config.settings import SPECS, Settings
+from launcher.config.units import parse_mebibytes, parse_time_limit
+from launcher.config.values import as_text, parse_value
+from launcher.errors import InputError
+from tests.support.files import write
+
+LOOSE = """// a comment, with "quotes"
+{'PreTrain': {  # another
+  "Train-Iters": 2e4, /* and
+  a third */ batch_size: "8", "max_length": 512.0,
+  "save": "false", "async_save": True, "resume_ckpt": null, "warmup_iters": "",
+  "model_unique": 2.40, "exp_group": "größe // 1#", "lr_scheduler": " Linear",
+},}
+"""
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=4),
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_config_is_read_as_people_save_it(encoding, line_end):
+    write("x.json", LOOSE.replace("größe", "für Größen à é").replace("\n", line_end).encode(encoding))
+    settings = resolve({"config": "x.json"})
+    assert {key: one.value for key, one in settings.given.items() if one.source == "file"} == {
+        "train_iters": 20000,
+        "batch_size": 8,
+        "max_length": 512,
+        "save": False,
+        "async_save": True,
+        "model_unique": "2.40",
+        "exp_group": "für Größen à é // 1#",
+        "lr_scheduler": "linear",
+    }
+    assert settings["save"].where == "x.json:5"
+
+
+def test_chinese_is_recognised_and_an_unclear_encoding_is_not_guessed():
+    assert read_config(write("x.json", '["训练数据"]'.encode("gbk"))) == ["训练数据"]
+    with pytest.raises(InputError, match="UTF-8"):
+        read_config(write("x.json", '["обучение на данных"]'.encode("cp1251")))
+
+
+@given(json_values, st.booleans())
+def test_strict_json_reads_as_the_standard_library_reads_it(value, ascii_only):
+    text = json.dumps(["padding, so that the encoding is plain", value], ensure_ascii=ascii_only, indent=1)
+    assert plain(read_config(write("x.json", text))) == json.loads(text)
+
+
+@given(st.text("{}[],:\"'\\/*#1e.-_ \nalr\0é", max_size=30) | st.binary(max_size=30))
+def test_any_file_gives_settings_or_a_plain_error(content):
+    write("x.json", content)
+    try:
+        assert isinstance(resolve({"config": "x.json"}), Settings)
+    except InputError as error:
+        assert "x.json" in error.message
+
+
+@given(st.sampled_from(sorted(SPECS)), json_values | st.text("0123456789e.+-_, "))
+def test_any_value_is_refused_or_survives_text_storage_and_pydantic(key, raw):
+    try:
+        value = parse_value(SPECS[key], raw, "here")
+    except InputError as error:
+        assert key in error.message
+        return
+    if SPECS[key].kind is not tuple:
+        assert parse_value(SPECS[key], as_text(value), "here") == value
+    settings = Settings().derive("test", **{key: value})
+    assert Settings.from_json(json.loads(json.dumps(settings.to_json()))) == settings
+    for model in (settings.train, settings.launch):
+        assert dict(type(model).model_validate(dict(model))) == dict(model)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 5400),
+        ("5:30", 330),
+        ("1:30:00", 5400),
+        ("2-12", 216000),
+        ("1-0:30", 88200),
+        ("1d12h", 129600),
+        ("1.5h", 5400),
+    ],
+)
+def test_time_limits_mean_what_they_mean_to_slurm(text, seconds):
+    assert parse_time_limit(text) == seconds
+
+
+def test_sizes():
+    assert list(map(parse_mebibytes, ["500", "2G", "1.5 GiB", "1tb"])) == [500, 2048, 1536, 2**20]

@@ -1,0 +1,136 @@
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.errors import InputError
+from launcher.launch.hostlist import expand_hosts, read_hostfile
+from tests.support.files import write
+
+KEYS = ("nnodes", "node_rank", "master_addr")
+SRUN = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "g[08-11]", "SLURM_NODEID": "2", "SLURM_STEP_ID": "0"}
+HOST = socket.gethostname()
+
+
+def topology(plan):
+    return [plan["settings"][key]["value"] for key in KEYS]
+
+
+@pytest.fixture
+def within(monkeypatch):
+    def enter(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return enter
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (SRUN, [4, 2, "g08"]),
+        (SRUN | {"SLURM_STEP_NODELIST": "g[09-11]"}, [3, 2, "g09"]),
+        ({"PBS_JOBID": "1.a", "PBS_NODEFILE": "nodes"}, [2, 1, "first"]),
+        ({"JOB_ID": "5", "PE_HOSTFILE": "nodes"}, [2, 1, "first"]),
+        ({"LSB_JOBID": "5", "LSB_MCPU_HOSTS": f"first 8 second 8 {HOST} 8"}, [3, 2, "first"]),
+        ({"MASTER_ADDR": "job-0", "MASTER_PORT": "23456", "WORLD_SIZE": "4", "RANK": "3"}, [4, 3, "job-0"]),
+        ({"MASTER_ADDR": "job-0", "WORLD_SIZE": "32", "PET_NNODES": "4", "RANK": "3"}, [4, 3, "job-0"]),
+    ],
+)
+def test_the_topology_comes_from_the_environment(dry, within, variables, expected, monkeypatch):
+    write("nodes", f"first 8 all.q\nfirst\n{HOST}.cluster 8\n")
+    within(variables | {"PATH": "/nonexistent"})
+    plan = dry("--config=tiny")
+    assert topology(plan) == expected
+    assert {plan["settings"][key]["source"] for key in KEYS} == {"derived"}
+    assert plan["script"] is None
+    assert topology(dry("--config=tiny", "--nnodes=1")) == [1, 0, "127.0.0.1"]
+
+
+def test_the_nodes_and_requeues_of_a_job_agree_on_an_id_and_two_experiments_differ(dry, within):
+    within(SRUN)
+    first = dry("--config=tiny")
+    within({"SLURM_NODEID": "0", "SLURM_RESTART_COUNT": "1"})
+    again = dry("--config=tiny")
+    assert again["run_id"] == first["run_id"] != dry("--config=tiny", "--lr=1")["run_id"]
+    assert again["settings"]["master_port"] == first["settings"]["master_port"]
+    assert first["run_id"].startswith("tiny-77-")
+    within({"JEEVES_JOB_ID": "j9"})
+    assert (dry()["run_id"], dry("--model_unique=mine")["run_id"]) == ("j9", "mine")
+
+
+def test_several_tasks_a_node_are_refused(fm, within):
+    within(SRUN | {"SLURM_STEP_NUM_TASKS": "32"})
+    assert "--ntasks-per-node=1" in fm("--dry-run").err
+
+
+def test_nodes_started_by_hand_agree_and_only_node_0_hosts_the_store(dry, fm):
+    flags = ["--config=tiny", "--nnodes=2", "--master_addr=n0.svc", "--rdzv_backend=c10d"]
+    first, second = (dry(*flags, f"--node_rank={rank}") for rank in (0, 1))
+    assert first["run_id"] == second["run_id"]
+    assert set(first["command"]) ^ set(second["command"]) == {
+        *("--node_rank=0", "--node_rank=1", "--rdzv_conf=is_host=1", "--rdzv_conf=is_host=0")
+    }
+    assert f"--rdzv_id={first['run_id']}" in first["command"]
+    assert "--master_addr" in fm("--config=tiny", "--nnodes=2", "--node_rank=1").err
+    assert fm(*flags, "--node_rank=2").status == 2
+
+
+def test_two_launches_in_one_second_differ(dry):
+    assert len({dry()["run_id"] for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [*(f"--model_unique={name}" for name in ("../x", "/x", "..", "logs", "a\nb", "x" * 300)), "--exp_group=../../"],
+)
+def test_a_name_cannot_lead_out_of_its_folder(fm, flag):
+    assert fm("--config=tiny", flag).status == 2
+    assert not os.listdir()
+
+
+def test_a_held_port_is_a_one_line_error(fm):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        outcome = fm("--config=tiny", f"--master_port={server.getsockname()[1]}")
+    assert outcome.status == 2
+    assert len(outcome.err.splitlines()) == 1
+    assert "is in use" in outcome.err
+
+
+def test_host_lists():
+    assert expand_hosts("g[09-11,7],h7 r[1-2]n[0-1].x") == [
+        *["g09", "g10", "g11", "g7", "h7"],
+        "r1n0.x",
+        "r1n1.x",
+        "r2n0.x",
+        "r2n1.x",
+    ]
+    assert read_hostfile(write("hosts", "# pool\r\na slots=8\r\n\r\nb[1-2]  # spare\r\n")) == {
+        "a": 8,
+        "b1": None,
+        "b2": None,
+    }
+
+
+@pytest.mark.parametrize("text", ["g[1-", "g]", "g[3-1]", "g[a]", "g[]", "g[1-999999999]", "a[1-999]b[1-999]"])
+def test_bad_host_lists(text):
+    with pytest.raises(InputError):
+        expand_hosts(text)
+
+
+@pytest.mark.skipif(not shutil.which("scontrol"), reason="needs Slurm's scontrol")
+@given(
+    st.lists(
+        st.from_regex(r"(g|gpu-|r[12]n)(0?[0-9]|1[0-2])(-ib)?", fullmatch=True), min_size=1, max_size=20, unique=True
+    )
+)
+def test_any_list_that_slurm_prints_is_expanded_back(hosts):
+    config = write("slurm.conf", "ClusterName=none\nSlurmctldHost=localhost\n").absolute()
+    printed = subprocess.check_output(
+        ["scontrol", "show", "hostlist", ",".join(hosts)], env=os.environ | {"SLURM_CONF": str(config)}
+    )
+    assert expand_hosts(printed.decode().strip()) == hosts

@@ -1,0 +1,49 @@
+import pytest
+
+from launcher.runs.outcome import Diagnosis
+from launcher.supervisor.diagnosis import blame, blame_hang, read_failure
+
+
+def traceback(error):
+    lines = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    g()", "    ^^^", error]
+    return "NCCL WARN an old warning\n" + "\n".join(f"[rank3]: {line}" for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("tail", "status", "trained", "kind", "retry"),
+    [
+        (
+            traceback("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"),
+            1,
+            False,
+            "gpu_memory",
+            False,
+        ),
+        (traceback("torch.OutOfMemoryError: CUDA out of memory."), 1, True, "gpu_memory", True),
+        (traceback("RuntimeError: DefaultCPUAllocator: can't allocate memory"), 1, False, "host_memory", False),
+        (traceback("OSError: [Errno 28] No space left on device"), 1, True, "disk", False),
+        (traceback("DistNetworkError: failed to listen. name: EADDRINUSE"), 1, False, "port", True),
+        (traceback("torch.distributed.DistBackendError: NCCL error in: x.cpp"), 1, True, "network", True),
+        ("Watchdog caught collective operation timeout\n" + "frame #1\n" * 9, -6, True, "network", True),
+        (traceback("ValueError: Loss is NaN"), 1, True, "non_finite", False),
+        (traceback("ValueError: bad"), 1, True, "exception", True),
+        ("NCCL WARN an old warning", -9, True, "killed", True),
+        ("usage: train.py\ntrain.py: error: unrecognized arguments", 2, False, "exit", False),
+    ],
+)
+def test_causes(tail, status, trained, kind, retry):
+    diagnosis = read_failure(tail, status, trained)
+    assert (diagnosis.kind, diagnosis.retry) == (kind, retry)
+    assert diagnosis.hint
+
+
+def test_the_rank_that_died_is_blamed_and_not_those_that_noticed():
+    noticed, died = Diagnosis("network", "", rank=0, time=1), Diagnosis("killed", "", rank=5, time=2)
+    assert blame([noticed, died]) is died
+
+
+def test_a_hang_with_all_ranks_in_one_collective_blames_none():
+    stacks = [{"rank": rank, "host": "h", "log": "", "frames": ["torch/distributed/c10d.py"]} for rank in range(3)]
+    assert blame_hang(stacks, 600).rank is None
+    stacks[1]["frames"] = ["torch/autograd/graph.py"]
+    assert blame_hang(stacks, 600).rank == 1

@@ -1,0 +1,144 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from launcher.hardware.network import free_port
+from tests.support.files import read_lines, write
+from tests.support.processes import fmlaunch, processes_of, started, wait_for
+from tests.support.scripts import are_ready, lives, logs, script
+
+STUBBORN_CHILD = "subprocess.Popen(['sh', '-c', 'trap \"\" TERM; sleep 100'], start_new_session=True)\n"
+
+
+def test_another_script_gets_its_arguments_and_its_launch_is_recorded(fm, monkeypatch):
+    subprocess.run(
+        "git init -q && git -c user.name=a -c user.email=a@b commit -qm x --allow-empty", shell=True, check=True
+    )
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    flags = script("print(json.dumps(sys.argv[1:])); print('to stderr', rank, file=sys.stderr)")
+    outcome = fm(*flags, "--n_gpus=2", "--", "--log", "x", "--m", "3")
+    assert outcome.status == 0
+    assert {'["--log", "x", "--m", "3"]', '[rank 1] ["--log", "x", "--m", "3"]'} <= set(outcome.out.splitlines())
+    assert "to stderr 1" in fm("logs", "run", "--rank=1").out
+    assert "[rank-1] to stderr 1" in fm("logs", "last", "--node=0").out
+    record = json.loads((logs() / "run.json").read_text())
+    assert record["git"]["commit"] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    assert record["command"][-2:] == ["--m", "3"]
+    assert {"fmlaunch", "python", "torch"} <= record["versions"].keys()
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("data").rglob("*") if path.is_file())
+
+
+def test_another_script_is_diagnosed_and_not_restarted_unasked(fm):
+    outcome = fm(*script("if rank == 1:\n    {}['lr']\ntime.sleep(100)"), "--n_gpus=2")
+    status = fm("status", "run", "--json").json
+    assert (outcome.status, status["state"], lives(1)) == (1, "failed", 1)
+    assert (status["diagnosis"]["rank"], status["diagnosis"]["cause"]) == (1, "KeyError: 'lr'")
+    for said in (outcome.err, fm("status", "run").out):
+        assert all(words in said for words in ("Rank 1 on", "{}['lr']", "rank-1.log"))
+    assert not processes_of("run")
+
+
+def test_restarts_count_only_while_there_is_no_progress(fm):
+    write("hook.py", "import sys; open('events', 'a').write(sys.stdin.read())")
+    body = "progress.report(min(life, 2) + 1); time.sleep(0.3); os.kill(os.getpid(), 9)"
+    assert fm(*script(body), "--max_restarts=1", f"--on_event={sys.executable} hook.py").status == 1
+    status = fm("status", "run", "--json").json
+    assert (lives(), status["restarts"], status["diagnosis"]["cause"]) == (4, 3, "it was killed by SIGKILL.")
+    wait_for(lambda: len(read_lines("events")) == 4)
+    assert [(one["event"], one["run_id"]) for one in read_lines("events")] == [("restart", "run")] * 3 + [
+        ("failure", "run")
+    ]
+
+
+def test_a_failure_that_would_recur_is_not_retried(fm):
+    assert fm(*script("import nonesuch"), "--max_restarts=3").status == 1
+    assert lives() == 1
+
+
+@pytest.mark.parametrize("how", ["time.sleep(100)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+def test_a_hang_names_the_rank_that_the_others_wait_for(fm, how):
+    body = f"import torch.distributed as dist\ndist.init_process_group('gloo')\nwork(0.2)\nif rank == 1 and not life:\n    {how}\nwork(0.2)"
+    outcome = fm(*script(body + "\ndist.destroy_process_group()"), "--n_gpus=2", "--hang_timeout=3", "--max_restarts=1")
+    diagnosis = fm("status", "run", "--json").json["attempts"][0]["diagnosis"]
+    assert (outcome.status, diagnosis["kind"], diagnosis["rank"], lives()) == (0, "hang", 1, 2)
+    assert "in all_reduce" in (logs() / "rank-0.log").read_text()
+    assert ("frozen" in diagnosis["cause"]) == ("SIGSTOP" in how)
+
+
+def test_slow_phases_have_their_own_allowances(fm):
+    body = "time.sleep(1.5)\nfor phase in ('compiling', 'saving', 'evaluating'):\n    work(0.2); progress.report(phase=phase); time.sleep(1.5)"
+    assert fm(*script(body), "--hang_timeout=1").status == 0
+
+
+@pytest.mark.parametrize("how", ["SIGUSR1", "SIGINT", "stop"])
+def test_a_stop_waits_for_a_slow_save_and_exits_75(fm, how):
+    body = "work(); progress.report(phase='saving'); time.sleep(2); (logs / f'saved-{rank}').touch()"
+    with started(*script(STUBBORN_CHILD + body), "--n_gpus=2", "--hang_timeout=1") as launch:
+        wait_for(are_ready(2))
+        if how == "stop":
+            assert fm("stop", "ru", "--json").json["state"] == "stopped"
+        for _ in range({"SIGUSR1": 4, "SIGINT": 1, "stop": 0}[how]):
+            launch.send_signal(getattr(signal, how))
+        assert launch.wait() == 75
+    assert len(list(logs().glob("saved-*"))) == 2
+    assert not processes_of("run")
+    assert "fmlaunch resume run" in fm("status", "run").out
+
+
+def test_signals_are_forwarded_to_a_script_that_does_not_report_and_a_second_ctrl_c_ends_it():
+    body = "signal.signal(signal.SIGINT, lambda *_: (logs / 'told').touch())\nready(); time.sleep(100)"
+    with started(*script(body)) as launch:
+        wait_for(are_ready())
+        launch.send_signal(signal.SIGINT)
+        wait_for((logs() / "told").exists)
+        assert launch.poll() is None
+        launch.send_signal(signal.SIGINT)
+        assert launch.wait(20) == 75
+    assert not processes_of("run")
+
+
+@pytest.mark.parametrize(
+    ("depth", "state"), [(0, "lost"), (1, "failed"), (2, "failed")], ids=["fmlaunch", "guardian", "torchrun"]
+)
+def test_whatever_is_killed_no_descendant_remains(fm, depth, state):
+    with started(*script(STUBBORN_CHILD + "work()")) as launch:
+        wait_for(are_ready())
+        assert "already running" in fm(*script("")).err
+        victim = psutil.Process(launch.pid)
+        for _ in range(depth):
+            victim = victim.children()[0]
+        victim.kill()
+        launch.wait()
+        wait_for(lambda: not processes_of("run"), 5)
+    assert fm("status", "run", "--json").json["state"] == state
+
+
+def test_detached_runs_go_on_side_by_side_and_stop_now(fm):
+    for run in ("one", "two"):
+        assert json.loads(fmlaunch(*script("work()", run), "--detach", "--json").stdout)["run_id"] == run
+    try:
+        wait_for(lambda: are_ready(run="one")() and are_ready(run="two")())
+        assert [run["state"] for run in fm("status", "--json").json] == ["running"] * 2
+    finally:
+        stopped = [fm("stop", run, "--now", "--json").json["state"] for run in ("one", "two")]
+    assert stopped == ["stopped"] * 2
+    assert not processes_of("one")
+
+
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+def test_nodes_started_by_hand_in_reverse_order_restart_together(fm, backend):
+    body = "ready()\nif rank == 1 and not life:\n    sys.exit(3)\ntime.sleep(2 * rank if life else 100)"
+    flags = [*script(body), "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--max_restarts=1"]
+    with started(*flags, f"--rdzv_backend={backend}", "--node_rank=1") as second:
+        wait_for((logs() / "control/lock-1").exists)
+        assert fm(*flags, f"--rdzv_backend={backend}", "--node_rank=0").status == second.wait() == 0
+    status = fm("status", "run", "--json").json
+    assert (status["restarts"], lives(0), lives(1)) == (1, 2, 2)
+    assert status["attempts"][0]["diagnosis"]["cause"] == "it exited with status 3."
+    assert os.listdir("data/checkpoints/logs") == ["run"]

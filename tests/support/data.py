@@ -1,0 +1,30 @@
+from launcher.config.training import TrainSettings
+from launcher.data.cache import prepare_data
+from launcher.data.report import marked_text
+from launcher.data.tokenizer import ByteTokenizer
+from tests.support.files import write
+
+BYTES = ByteTokenizer()
+
+
+def prepared(data="", tokenizer=BYTES, entries=None, cache="cache", **settings):
+    if entries:
+        settings["dataset_config"] = str(write("configs/mix.json", entries))
+    return prepare_data(TrainSettings(**{"data": str(data), "max_length": 256} | settings), tokenizer, cache)
+
+
+def one_epoch(mixture):
+    return mixture.batch(0, sum(stream.rows.rows for stream in mixture.streams))
+
+
+def documents(data="", tokenizer=BYTES, **settings):
+    """The documents of one epoch, as text with their targets in brackets, in the order of training."""
+    return texts(prepared(data, tokenizer, **settings).train, tokenizer)
+
+
+def texts(mixture, tokenizer=BYTES):
+    return marked_text(one_epoch(mixture), tokenizer).replace("⟦", "[").replace("⟧", "]").split("\n")
+
+
+def summary(data="", **settings):
+    return prepared(data, **settings).train.streams[0].rows.summary
