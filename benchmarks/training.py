@@ -1,5 +1,6 @@
 """The bundled trainer against transformers' Trainer: the same model, text, batch and precision."""
 
+import json
 import random
 import statistics
 import sys
@@ -79,13 +80,15 @@ def throughput(options):
         plain=lambda: work.trainer()[1]["tokens_per_s"],
         eager=lambda: steady_rate(work.ours()[1]),
         tuned=lambda: work.trainer(our_env, torch_compile=True)[1]["tokens_per_s"],
-        matmul=lambda: float(harness.run([sys.executable, harness.HERE / "matmul.py"], our_env).out) / 1e9,
+        matmul=lambda: json.loads(harness.run([sys.executable, harness.HERE / "matmul.py"], our_env).out),
     )
     report("Full rows, against Trainer", rates["compiled"], rates["plain"], "tokens/s", at_least=1.4)
     report("The same without compile", rates["eager"], rates["plain"], "tokens/s", at_least=1)
     report("Against Trainer compiled, with our variables", rates["compiled"], rates["tuned"], "tokens/s", at_least=1)
     flops = [rate * shape_of(work.model).flops_per_token(work.length) / 1e9 for rate in rates["compiled"]]
-    report("Share of the matrix-product rate", flops, rates["matmul"], "GFLOP/s", at_least=0.8)
+    for library in rates["matmul"][0]:
+        peaks = [one[library] for one in rates["matmul"]]
+        report(f"Share of the matrix-product rate of {library}", flops, peaks, "GFLOP/s", at_least=0.8)
 
 
 def mixed_lengths(options):

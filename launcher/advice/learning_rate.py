@@ -10,7 +10,7 @@ from launcher.storage import Json
 
 BASE_LR, BASE_TOKENS = 3e-4, 4_000_000
 GENTLE_FAMILIES, GENTLE_DIVISOR = ("mistral", "mixtral", "ministral", "gemma"), 6
-SAMPLE_TOKENS, SAMPLE_RUN = 8_000_000, 16
+SAMPLE_ROWS, SAMPLE_RUN = 4096, 16
 
 
 def advise_lr(
@@ -24,7 +24,7 @@ def advise_lr(
     """`gentle` is whether the model is a Mistral or a Gemma; None finds out from its config."""
     rows = budget_rows(train, mixture, rows_per_update)
     # Runs of rows, evenly spread: single rows at a fixed stride could fall in step with the mixture.
-    stride = SAMPLE_RUN * max(1, rows * train.max_length // SAMPLE_TOKENS)
+    stride = SAMPLE_RUN * max(1, rows // SAMPLE_ROWS)
     batches = (mixture.batch(start, min(SAMPLE_RUN, rows - start)) for start in range(0, rows, stride))
     counts = [(len(one.row_lengths), len(one.inputs), int((one.targets != IGNORED).sum())) for one in batches]
     seen, real, targets = map(sum, zip(*counts, strict=True))

@@ -15,7 +15,10 @@ from launcher.runs.paths import RunPaths
 
 BUNDLED_ENTRY = PACKAGE / "pretrain" / "__main__.py"
 # glibc returns each large block to the system when it is freed, and the next update pays to fault it in again.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} | {
+    # Its caches of small blocks pin the gaps between large ones, which then cannot be reused.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+}
 
 
 def own_program(name: str, module: str) -> list[str]:

@@ -14,6 +14,7 @@ from launcher.config.units import GIB, duration
 from launcher.console import ProgressBar, say
 from launcher.hardware.cards import recognise
 from launcher.pretrain.architecture import Model
+from launcher.pretrain.products import suits_onednn, times_transposed
 from launcher.pretrain.update import Result
 from launcher.pretrain.world import World
 from launcher.runs.paths import METRICS, TRAINER_EVENTS
@@ -100,9 +101,10 @@ def peak_flops(device: torch.device) -> float:
         return card.tflops * 1e12
     size = 4096 if on_gpu else 512
     matrix = torch.ones(size, size, device=device, dtype=torch.float16 if on_gpu else torch.float32)
+    product = times_transposed if suits_onednn(matrix) else torch.nn.functional.linear
     times = []
     for _ in range(4):
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from launcher.advice.footprint import loss_chunk_tokens
+from launcher.pretrain.products import suits_onednn, times_transposed, weight_gradient
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, training: bool
     ) -> tuple[Tensor, Tensor]:
         chunk = loss_chunk_tokens(len(weight), hidden.is_cuda)
+        by_onednn = suits_onednn(weight)
+        product = times_transposed if by_onednn else torch.nn.functional.linear
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         if training:
             ctx.dtype = weight.dtype
@@ -82,7 +85,7 @@ class _ChunkedLoss(torch.autograd.Function):
             )
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            logits, kernel = hidden[rows] @ weight.T, _losses_and_slopes
+            logits, kernel = product(hidden[rows], weight), _losses_and_slopes
             own_targets = targets[rows]
             if head.compiled and training:
                 kernel = _fused()
@@ -91,8 +94,10 @@ class _ChunkedLoss(torch.autograd.Function):
             losses[rows], slopes = kernel(logits, own_targets, head.softcap)
             del logits
             if training:
-                torch.mm(slopes, weight, out=for_hidden[rows])
-                if slopes.dtype == torch.float32:
+                for_hidden[rows] = product(slopes, weight.T)
+                if by_onednn:
+                    for_weight += weight_gradient(slopes, hidden[rows])
+                elif slopes.dtype == torch.float32:
                     for_weight.addmm_(slopes.T, hidden[rows])
                 else:
                     for_weight += slopes.T @ hidden[rows]
@@ -103,4 +108,4 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (for_hidden, for_weight), ctx.gradients = ctx.gradients, None
-        return for_hidden.mul_(grad), for_weight.mul_(grad).to(ctx.dtype), None, None, None
+        return for_hidden.mul_(grad), for_weight.mul_(grad).to(ctx.dtype).contiguous(), None, None, None

@@ -19,6 +19,9 @@ from launcher.pretrain.loss import Head
 from launcher.pretrain.pace import Stopwatch
 from launcher.pretrain.world import World
 
+ROUND_TO = 32
+"""Tokens. Fewer shapes mean fewer kernels to choose or build."""
+
 
 class Isolation(enum.Enum):
     """How documents are kept from seeing each other."""
@@ -64,7 +67,10 @@ class Network(nn.Module):
         """Host-side work, for the loader's threads. A rank with no rows still takes part, with one idle token."""
         tokens, row_lengths = len(batch.inputs), np.array(batch.row_lengths, np.int64)
         if self.isolation is Isolation.OURS:
-            shape = (1, self.fixed_rows * self.max_length if self.fixed_rows else max(1, tokens))
+            shape = (
+                1,
+                self.fixed_rows * self.max_length if self.fixed_rows else ROUND_TO * max(1, -(-tokens // ROUND_TO)),
+            )
             places = np.arange(tokens)
         else:
             longest = self.max_length if self.fixed_rows else row_lengths.max(initial=1)

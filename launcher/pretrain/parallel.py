@@ -21,6 +21,7 @@ from launcher.data.shuffle import mix_numbers
 from launcher.errors import InputError
 from launcher.pretrain.architecture import Model, blocks_of, initialise
 from launcher.pretrain.network import Network
+from launcher.pretrain.products import use_onednn
 from launcher.pretrain.weights import Weights
 from launcher.pretrain.world import World
 
@@ -130,12 +131,14 @@ def _sum_gradients_over(module: nn.Module, group: Any) -> None:
     module.register_forward_pre_hook(hook_parameters)
 
 
-def speed_up(network: Network, recompute: bool, compile_rows: int | None) -> None:
+def speed_up(network: Network, precision: str, recompute: bool, compile_rows: int | None) -> None:
     """Each block's `forward` is wrapped in place, so that parameters keep their names and FSDP stays outside."""
     network.fixed_rows = compile_rows
     if compile_rows and network.head and network.world.on_gpu:
         network.head = dataclasses.replace(network.head, compiled=True)
     for block in blocks_of(network.model).values():
+        if precision == "fp32" and network.world.tp_size == 1:
+            use_onednn(block)
         # The blocks share their code, so it is compiled once.
         forward = torch.compile(block.forward, dynamic=False) if compile_rows else block.forward
         block.forward = functools.partial(checkpoint, forward, use_reentrant=False) if recompute else forward

@@ -40,7 +40,7 @@ def probe(network: Network, full_precision: bool) -> None:
 
     def isolates(isolation: Isolation) -> bool:
         network.isolate(isolation)
-        packed, changed = (logits(before, second)[0][length:] for before in (first, other))
+        packed, changed = (logits(before, second)[0][length : 2 * length] for before in (first, other))
         return holds(packed, changed, unchanged) and holds(alone, packed, close)
 
     network.eval()

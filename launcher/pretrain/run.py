@@ -77,7 +77,7 @@ def set_up(entry: EntryArgs) -> Trainer | None:
     if network.isolation is Isolation.UNPACKED and train.packing:
         world.say(f"warning: packed documents would see each other in {config.model_type}, so each gets its own row.")
         data = _shared_data(train.model_copy(update={"packing": False}), tokenizer, places["cache_dir"], world)
-    speed_up(network, train.use_checkpoint, layout.batch_size if train.compile else None)
+    speed_up(network, precision, train.use_checkpoint, layout.batch_size if train.compile else None)
 
     state = _first_state(train, start, data, precision)
     optimizer.set_step(state.adam_step)

@@ -69,11 +69,15 @@ class Leader:
     def gather(self, own: Report, patience: float) -> list[Report]:
         """All reports, but for those of nodes that stay silent. After a failure they get little time."""
         self._take("own", own)
-        deadline = time.monotonic() + patience
+        began = time.monotonic()
+        deadline = began + patience
         while len(self.reports) < self.nnodes and time.monotonic() < deadline:
             time.sleep(POLL_S)
             if self.abort_reason():
                 deadline = min(deadline, time.monotonic() + REPORT_WAIT_S)
+            missing = set(range(self.nnodes)) - {report.node for report in self.reports.values()}
+            if time.monotonic() - began > 1 and not any(node_lease(self.board.parent, n).holder() for n in missing):
+                break
         return sorted(self.reports.values(), key=lambda report: report.node)
 
     def close(self, verdict: Verdict) -> None:

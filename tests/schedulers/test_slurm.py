@@ -184,7 +184,8 @@ def test_inside_an_allocation_the_topology_is_the_jobs(slurm, starter):
 def test_a_sweep_is_one_array_and_goes_on_with_what_is_unfinished(fm, slurm):
     write(
         "fit.py",
-        "import sys; from launcher import progress\nlr = float(sys.argv[sys.argv.index('--lr') + 1])\nprogress.report(1, loss=abs(lr - 2))",
+        "import sys; from launcher import progress\n"
+        "lr = float(sys.argv[sys.argv.index('--lr') + 1])\nprogress.report(1, loss=abs(lr - 2))",
     )
     flags = ["sweep", "--entry=fit.py", "--model_unique=grid", *TWO_NODES[:2], "--json"]
     (job,) = fm(*flags, "--lr=4,2").json["jobs"]

@@ -63,7 +63,8 @@ def test_a_failure_that_would_recur_is_not_retried(fm):
 
 @pytest.mark.parametrize("how", ["time.sleep(100)", "os.kill(os.getpid(), signal.SIGSTOP)"])
 def test_a_hang_names_the_rank_that_the_others_wait_for(fm, how):
-    body = f"import torch.distributed as dist\ndist.init_process_group('gloo')\nwork(0.2)\nif rank == 1 and not life:\n    {how}\nwork(0.2)"
+    body = "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
+    body += f"work(0.2)\nif rank == 1 and not life:\n    {how}\nwork(0.2)"
     outcome = fm(*script(body + "\ndist.destroy_process_group()"), "--n_gpus=2", "--hang_timeout=3", "--max_restarts=1")
     diagnosis = fm("status", "run", "--json").json["attempts"][0]["diagnosis"]
     assert (outcome.status, diagnosis["kind"], diagnosis["rank"], lives()) == (0, "hang", 1, 2)
@@ -72,7 +73,8 @@ def test_a_hang_names_the_rank_that_the_others_wait_for(fm, how):
 
 
 def test_slow_phases_have_their_own_allowances(fm):
-    body = "time.sleep(1.5)\nfor phase in ('compiling', 'saving', 'evaluating'):\n    work(0.2); progress.report(phase=phase); time.sleep(1.5)"
+    body = "time.sleep(1.5)\nfor phase in ('compiling', 'saving', 'evaluating'):\n"
+    body += "    work(0.2); progress.report(phase=phase); time.sleep(1.5)"
     assert fm(*script(body), "--hang_timeout=1").status == 0
 
 

@@ -60,9 +60,10 @@ class Bed:
         subprocess.run([find("ip"), "-n", namespace, *words], check=True)
 
     def wrap(self, program, namespace):
-        # nsenter, unlike `ip netns exec`, also works from inside a host, whose /run is its own.
-        script = f'#!/bin/sh\n[ -e /run/netns/{namespace} ] && exec nsenter --net=/run/netns/{namespace} {find(program)} "$@"\n'
-        write(self.folder / "bin" / program, f'{script}exec {find(program)} "$@"\n').chmod(0o755)
+        # A host is inside already, and has a /run of its own.
+        path, real = f"/run/netns/{namespace}", find(program)
+        script = f'#!/bin/sh\n[ -e {path} ] && exec nsenter --net={path} {real} "$@"\nexec {real} "$@"\n'
+        write(self.folder / "bin" / program, script).chmod(0o755)
 
     def start(self, host, namespace, names, program, *args):
         """Runs a daemon as `host`, which can resolve only `names`."""
@@ -71,21 +72,9 @@ class Bed:
             write(self.folder / f"hosts.{host}", entries),
             write(self.folder / "nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n"),
         )
-        inside = [
-            find("ip"),
-            "netns",
-            "exec",
-            namespace,
-            "unshare",
-            "--uts",
-            "--mount",
-            "sh",
-            "-c",
-            ENTER,
-            "sh",
-            host,
-            *files,
-        ]
+        # Not `ip netns exec`, which hides the control groups that slurmd looks for.
+        inside = ["nsenter", f"--net=/run/netns/{namespace}", "unshare", "--uts", "--mount", "sh", "-c", ENTER]
+        inside += ["sh", host, *files]
         with (self.folder / f"{host}.log").open("ab") as log:
             env = {"PATH": PATH} | {name: value for name, value in self.variables.items() if name != "PATH"}
             self.daemons.append(subprocess.Popen([*inside, find(program), *args], stdout=log, stderr=log, env=env))
