@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test test-kubernetes test-wheel lint bench docs
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q launcher
 	touch $@
 
 demo: $(INSTALLED)
@@ -16,6 +17,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not kubernetes'
+
+# Needs kube-apiserver, etcd and kubectl on PATH.
+test-kubernetes: $(INSTALLED)
+	$(BIN)/pytest -m kubernetes
+
+test-wheel: $(INSTALLED)
+	tests/check-wheel
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(BENCH)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

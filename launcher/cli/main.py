@@ -1,5 +1,6 @@
 """The `fmlaunch` command. Each subcommand is imported only when it is used, which keeps a dry run quick."""
 
+import gc
 import importlib
 import os
 import signal
@@ -87,4 +88,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    sys.exit(invoke(sys.argv[1:]))
+    # Collecting among the objects of imports, as they are made and again at exit, is a fifth of a dry run.
+    gc.set_threshold(200_000)
+    status = invoke(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -79,10 +79,10 @@ class _ChunkedLoss(torch.autograd.Function):
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         if training:
             ctx.dtype = weight.dtype
-            ctx.gradients = for_hidden, for_weight = (
-                torch.empty_like(hidden),
-                torch.zeros_like(weight, dtype=torch.float32),
-            )
+            # Laid out as the products that are added to it.
+            like_weight = weight.new_empty(weight.T.shape).T if by_onednn else weight
+            for_hidden, for_weight = torch.empty_like(hidden), torch.zeros_like(like_weight, dtype=torch.float32)
+            ctx.gradients = for_hidden, for_weight
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
             logits, kernel = product(hidden[rows], weight), _losses_and_slopes

@@ -1,0 +1,80 @@
+"""The trainer's peak memory on fake tensors, as one rank of a job of any size.
+
+python -m tests.support.memory CASES.json
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from launcher.advice.memory import Setup, estimate
+from launcher.advice.shape import shape_of
+from launcher.config.batch import batch_layout
+from launcher.config.model import load_model_spec
+from launcher.config.training import TrainSettings
+from launcher.data.mixture import Batch
+from launcher.pretrain import architecture, loss, products, update
+from launcher.pretrain.network import Isolation, Network
+from launcher.pretrain.optimizer import Optimizer, local
+from launcher.pretrain.parallel import materialise, speed_up
+from launcher.pretrain.world import World
+
+
+class StorageTracker(MemTracker):
+    """torch's tracker of live storages, without its bookkeeping by module, which allows only one forward pass."""
+
+    def __enter__(self):
+        self._depth += 1
+        if self._depth == 1:
+            self._register_global_optimizer_hook()
+            self._track_resize()
+        return super(MemTracker, self).__enter__()
+
+
+def measure(ranks, precision, fake=True, **settings):
+    train = TrainSettings(**settings)
+    spec, layout = load_model_spec(train), batch_layout(train, ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    sizes = (train.replicas, layout.data_ranks // train.replicas, train.tp_size)
+    mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard", "tp"))
+    world = World(torch.device("cpu"), 0, ranks, 0, train.tp_size, train.replicas, mesh)
+    model = architecture.build_skeleton(spec, architecture.load_config(spec, train), train)
+    network = Network(model, world, train.max_length)
+    network.isolate(Isolation.OURS)
+    network.head = loss.Head.of(model.config)
+    rows = Batch.of([(0, [np.ones(train.max_length + 1, np.uint32)])] * train.batch_size)
+    batches = [network.prepare(rows) for _ in range(layout.grad_accum)]
+
+    with FakeTensorMode(allow_non_fake_inputs=True) if fake else torch.enable_grad() as mode:
+        if fake:
+            for module in model.modules():
+                for name, vector in module.named_parameters(recurse=False):
+                    if not vector.is_meta:
+                        setattr(module, name, torch.nn.Parameter(mode.from_tensor(vector.data), vector.requires_grad))
+        materialise(network, spec.fm9g, {}, 0, precision, offload=False)
+        speed_up(network, precision, train.use_checkpoint, None)
+        optimizer, tracker = Optimizer(model, spec.fm9g, train, world), StorageTracker()
+        with torch.no_grad():
+            tracker.track_external(*map(local, [*model.parameters(), *optimizer.state().values()]))
+        with tracker:
+            update._update(network, optimizer, batches, update._Totals(network, 1), 0, 1e-3, 1.0)
+    dist.destroy_process_group()
+    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    return peak, estimate(Setup(shape_of(spec.config), train, layout, precision, False, on_gpu=fake)).tensors
+
+
+if __name__ == "__main__":
+    products.prefers_onednn = lambda: False
+    chunk_tokens = loss.loss_chunk_tokens
+    for case in json.loads(Path(sys.argv[1]).read_text()):
+        # Fake tensors stand for a GPU's.
+        loss.loss_chunk_tokens = lambda vocabulary, _, case=case: chunk_tokens(vocabulary, case.get("fake", True))
+        print(json.dumps(measure(**case)), flush=True)

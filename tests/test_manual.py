@@ -1,0 +1,137 @@
+"""Every bash block of the manual runs as written."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from launcher.data.tokenizer import ByteTokenizer
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.storage import read_json
+from tests.support import reference
+from tests.support.files import ROOT, fm9g_vocab, pairs, sentences, write, write_lines
+from tests.support.processes import wait_for
+from tests.support.training import MODEL, evaluations, losses, paths
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"(?s)```bash\n(.*?)```", page.read_text())
+
+
+def shell(block, **options):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.Popen(["bash", "-ec", block], env=env, stdout=subprocess.PIPE, text=True, **options)
+
+
+def run(block):
+    process = shell(block)
+    output = process.communicate()[0]
+    assert process.returncode == 0
+    return output
+
+
+def recipe(word):
+    (block,) = (block for block in blocks(ROOT / "docs/recipes.md") if word in block)
+    return block
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.stem != "recipes"], ids=lambda page: page.stem
+)
+def test_commands(page):
+    for block in blocks(page):
+        assert run(block)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+            assert not anchor or anchor in [re.sub(r"[^\w-]", "", text.lower().replace(" ", "-")) for text in headings]
+
+
+@pytest.fixture
+def base_model():
+    sizes = {
+        "vocab_size": 259,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes)).save_pretrained("base-model")
+    ByteTokenizer().save(Path("base-model"))
+    write("corpus.txt", "\n".join(sentences(300)))
+
+
+def test_continued_pretraining(base_model):
+    run(recipe("continued"))
+    curve = losses("continued")
+    assert curve[-1] < curve[0]
+    assert [one.step for one in list_checkpoints(paths("continued").checkpoints)] == [
+        len(curve),
+        (len(curve) - 1) // 10 * 10,
+    ]
+    run(recipe("continued"))
+    assert losses("continued") == curve
+
+
+def test_source_to_target(base_model):
+    for split, count in (("train", 200), ("validation", 20)):
+        write(
+            f"pairs/{split}.csv",
+            "source,target\n" + "".join(f"{one['input']},{one['output']}\n" for one in pairs(count)),
+        )
+    scores = dict(line.split() for line in run(recipe("noam")).splitlines()[-5:])
+    assert float(scores["loss"]) == pytest.approx(*evaluations("pairs").values(), abs=1e-3)
+    assert {"ROUGE-L", "BLEU"} <= scores.keys()
+    assert losses("pairs", "lr")[0] == pytest.approx(3e-4 / 1000)
+
+
+def test_an_fm9g_folder():
+    model = MODEL | {"vocab_size": 261, "half": True, "model_type": "fm9g", "ffn_gated": True}
+    write("model_configs/old.json", model)
+    write("train_configs/old.json", {"pretrain": {"train_iters": 503, "max_length": 64, "n_gpus": 1, "lr": 1e-3}})
+    write("tokenizer/vocab.txt", fm9g_vocab("<用户>", "<AI>"))
+    write("indexed/index", "".join(f"{n}\n" for n in [len(write_lines("indexed/data.jsonl", pairs(1)).read_bytes())]))
+    write(
+        "dataset_configs/wrap.py",
+        "def transform(data, num_sample, r):\n    return data | {'input': f\"<用户>{data['input']}<AI>\"}",
+    )
+    entry = {
+        "dataset_name": "d",
+        "task_name": "t",
+        "abs_weight": 0.2,
+        "path": "indexed",
+        "transforms": "./wrap.py",
+        "nlines": 1,
+    }
+    write("dataset_configs/fm9g_sft.json", [entry])
+    old = write("data/checkpoints/8b_0702/500/fm9g_live_checkpoint-500.pt", "")
+    torch.save(reference.random_weights(model), old)
+    output = run(recipe("8b_0702"))
+    assert "<s><用户>0 " in output
+    assert losses("8b_0702", "step") == [501, 502, 503]
+    exported = torch.load(Path(output.splitlines()[-1], "fm9g_live_checkpoint-503.pt"))
+    assert exported.keys() == torch.load(old).keys()
+
+
+def test_a_trainer_script_stops_with_a_save_and_goes_on(base_model, fm):
+    shutil.copy(ROOT / "docs/examples/trainer_script.py", ".")
+    process = shell(recipe("trainer_script").replace("--steps 200", "--steps 100000"))
+    wait_for(lambda: read_json(paths("own").progress))
+    assert fm("stop", "own").status == 0
+    assert process.wait() == 75
+    step = fm("status", "own", "--json").json["step"]
+    assert (paths("own").checkpoints / f"checkpoint-{step}" / "optimizer.pt").is_file()
+    run(recipe("trainer_script").replace("--steps 200", f"--steps {step + 5}"))
+    assert fm("status", "own", "--json").json["state"] == "finished"
+    assert (paths("own").checkpoints / f"checkpoint-{step + 5}").is_dir()
