@@ -86,13 +86,6 @@ def _check_training(plan: LaunchPlan, found: Findings) -> None:
     if plan.start and plan.start.checkpoint and train.strict_state_dict:
         with _noting(found):
             check_same_shape(plan.start.checkpoint.manifest["model"], model.config, plan.start.checkpoint.path)
-    if (
-        train.stop_when_end
-        and not train.epochs
-        and plan.settings.chosen("warmup_iters")
-        and train.warmup_iters > train.train_iters
-    ):
-        found.warnings.append(f"warmup_iters is more than train_iters {train.train_iters}: lr never reaches its peak.")
     memories = [gpu.memory_gib for gpu in plan.gpus[: plan.n_gpus] if gpu.memory_gib]
     card = Card(plan.gpus[0].name or "GPU", min(memories)) if memories else None
     if plan.batch and (setup := setup_for(train, model, plan.batch, card)):

@@ -50,25 +50,29 @@ class Setup:
 @dataclass(frozen=True)
 class Estimate:
     parts: dict[str, float]
+    """At the moment when the GPU is fullest."""
     overhead: float
-
-    @property
-    def tensors(self) -> float:
-        return sum(self.parts.values())
+    tensors: float
+    """The most that tensors alone ever take."""
 
     @property
     def total(self) -> float:
-        return self.tensors + self.overhead
+        return sum(self.parts.values()) + self.overhead
 
     @property
     def range(self) -> tuple[float, float]:
-        return 0.9 * self.tensors + self.overhead / 2, 1.1 * self.tensors + 1.5 * self.overhead
+        margin = 0.1 * sum(self.parts.values()) + self.overhead / 2
+        return self.total - margin, self.total + margin
 
 
 def estimate(setup: Setup) -> Estimate:
-    parts = max(_moments(setup), key=sum)
-    overhead = CONTEXT_BYTES + NCCL_BYTES * (setup.ranks > 1) + FRAGMENTATION * sum(parts)
-    return Estimate(dict(zip(PARTS, parts, strict=True)), overhead)
+    moments = _moments(setup)
+    # FSDP makes sharded gradients on a stream of its own, and CUDA's allocator keeps a pool for each stream.
+    # So their memory stays reserved in the first two moments, when they do not exist yet.
+    pool = 4 * setup.own_parameters * (setup.shards > 1 and not setup.offload and setup.layout.grad_accum == 1)
+    parts, idle = max(((one, pool * (at < 2)) for at, one in enumerate(moments)), key=lambda m: sum(m[0]) + m[1])
+    overhead = idle + CONTEXT_BYTES + NCCL_BYTES * (setup.ranks > 1) + FRAGMENTATION * sum(parts)
+    return Estimate(dict(zip(PARTS, parts, strict=True)), overhead, max(map(sum, moments)))
 
 
 def estimate_for(manifest: Json, train: TrainSettings, layout: BatchLayout, offload: bool) -> float | None:

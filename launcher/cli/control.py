@@ -9,14 +9,15 @@ from pathlib import Path
 import click
 
 from launcher.cli.messages import command_for, show_end
-from launcher.cli.options import Command, json_option, named_run, print_json, run_argument, work_dir_option
-from launcher.console import say
+from launcher.cli.options import Command, json_option, named_run, print_json, run_argument, work_dir_option, work_folder
+from launcher.console import columns, say
 from launcher.errors import InputError
 from launcher.runs import stopping
 from launcher.runs.outcome import exit_status
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import add_event, read_events, read_record
-from launcher.schedulers.states import ACTIVE, QUEUES, RunState, run_state
+from launcher.runs.sweeps import read_sweep
+from launcher.schedulers.states import ACTIVE, QUEUES, RunState, run_state, run_states
 
 LONGEST_QUERY_GAP_S = 30
 CANCEL_AFTER_S = 5
@@ -103,7 +104,15 @@ def follow_job(paths: RunPaths) -> int:
 @json_option
 @work_dir_option
 def stop_command(run_id: str, now: bool, as_json: bool, work_dir: str | None) -> None:
-    """Have a run save, and end it."""
+    """Have a run, or each of a sweep's, save; and end it."""
+    if sweep := read_sweep(folder := work_folder(work_dir), run_id):
+        runs = [RunPaths(folder, name) for name in sweep["runs"]]
+        # Those that wait go first, or they would start in the place of the others.
+        order = sorted(run_states(runs), key=lambda one: one.state != "queued")
+        states = {one.paths.run_id: stop_run(one.paths, now) for one in order if one.state in ACTIVE}
+        listing = [{"run_id": name, "state": state} for name, state in states.items()]
+        print_json(listing) if as_json else click.echo(columns(list(states.items())))
+        return
     paths = named_run(work_dir, run_id)
     state = stop_run(paths, now)
     if as_json:

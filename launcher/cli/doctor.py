@@ -1,7 +1,6 @@
 """`fmlaunch doctor`."""
 
 import os
-import shutil
 from collections.abc import Iterator
 
 import click
@@ -69,5 +68,5 @@ def _test_nodes(settings: Settings) -> list[Finding]:
             else f"The test ended as {state.state}; see {plan.paths.logs}."
         )
         return [Finding("nodes", FAILED, cause)]
-    shutil.rmtree(plan.paths.logs, ignore_errors=True)
+    plan.paths.record.unlink()  # It is no run to list. The job's script may still need the rest.
     return list(judge_ranks(report["ranks"]))

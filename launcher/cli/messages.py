@@ -11,6 +11,7 @@ from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.history import latest_update
 from launcher.runs.paths import RunPaths
+from launcher.runs.starting import is_finished
 from launcher.storage import Json
 
 # These have lines of their own.
@@ -45,6 +46,8 @@ def show_plan(plan: LaunchPlan, all_settings: bool = False, dry_run: bool = Fals
     say(_machines(plan))
     if plan.start and (dry_run or plan.is_remote) and (plan.start.checkpoint or plan.start.weights or plan.start.notes):
         say("\n".join([*plan.start.notes, plan.start.describe()]))
+    if dry_run and plan.start and is_finished(plan.trainer, plan.start):
+        say("The run is already finished, so a launch would train no further.")
     for change in plan.changes:
         say(f"Changed: {change}")
     for text in plan.to_json()["warnings"] if dry_run else plan.warnings:

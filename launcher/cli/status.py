@@ -68,7 +68,8 @@ def summary(state: RunState) -> Json:
     return {
         "run_id": state.paths.run_id,
         "state": state.state,
-        "detail": state.detail or (beat.get("phase", "") if running else ""),
+        "detail": state.detail
+        or (beat.get("phase", "") if running and beat.get("phase") not in ("done", "failed") else ""),
         "step": step,
         "total": total,
         "loss": loss if loss is None or math.isfinite(loss) else None,
@@ -175,7 +176,7 @@ def _describe(paths: RunPaths, report: Json) -> str:
         shown = ", ".join(steps[:20] + ["..."] * (len(steps) > 20))
         blocks.append(f"Checkpoints in {paths.checkpoints}, the latest first\n  {shown}")
     if attempts := [_attempt_row(number, one) for number, one in enumerate(report["attempts"], 1)]:
-        blocks.append(f"Attempts ({report['restarts']} restarts)\n{columns(attempts[-ATTEMPTS_SHOWN:], '  ')}")
+        blocks.append(f"Attempts (restarts: {report['restarts']})\n{columns(attempts[-ATTEMPTS_SHOWN:], '  ')}")
     if report["goodput"]:
         spent = ", ".join(f"{name} {duration(seconds)}" for name, seconds in report["seconds"].items())
         blocks.append(f"Time: {spent}\nGoodput: {report['goodput']:.1%}")

@@ -151,10 +151,12 @@ def _run_here(plans: list[LaunchPlan], parallel: int | None) -> int:
                 free += taken
                 statuses.append(process.returncode)
                 say(f"{plan.run_id} ended with status {process.returncode}")
+                if process.returncode == EXIT_STOPPED:
+                    queue = []  # Someone is stopping the sweep; the same command goes on with the rest.
             if stop.poll() != passed_on:
                 passed_on = stop.reason
                 for process, (plan, _) in running.items():
                     process.terminate()  # One that is only starting would take the file for an old request.
                     stopping.request_stop(plan.paths, stop.reason)
             time.sleep(0.1)
-    return EXIT_STOPPED if stop.reason else EXIT_FAILED if any(statuses) else 0
+    return EXIT_STOPPED if stop.reason or EXIT_STOPPED in statuses else EXIT_FAILED if any(statuses) else 0

@@ -16,6 +16,7 @@ def find_config(folder: str, name: str) -> Path | None:
     stem = name.removesuffix(".json")
     as_path = [Path(os.path.expanduser(name))] if name.lower().endswith(".json") or "/" in name else []
     candidates = [*as_path, Path(folder, f"{stem}.json"), BUNDLED / folder / f"{stem}.json"]
+    candidates += [root / folder / f"{stem.strip().lower()}.json" for root in (Path(), BUNDLED)]
     # os.path, unlike pathlib, answers no for a name that is too long.
     return next((path for path in candidates if os.path.isfile(path)), None)
 

@@ -40,7 +40,7 @@ class TrainSettings(Frozen):
     dataset_config: str = DATA("fm9g_sft", "Dataset config: a name in dataset_configs/, or a path.", old="--dataset")
     data: str = DATA("", "A file, folder, glob, `hf:NAME` or dataset_info.json name, in place of that config.")
     dataset_dir: str = DATA("", "Folder of a LLaMA-Factory dataset_info.json. Default: `.`, then `data`.")
-    src_txt: str = DATA("", "Column of the prompt, which bears no loss.")
+    src_txt: str = DATA("", "Column of the prompt, which bears no loss; or, with no answer column, of the text.")
     tgt_txt: str = DATA("", "Column of the text to learn.")
     stage: Literal["sft", "pt"] = DATA("sft", "`sft`: only answers bear loss. `pt`: all of the text does.")
     text_unit: Literal["line", "paragraph", "file"] = DATA("line", "What one document of a text file is.")

@@ -68,6 +68,10 @@ def prepare_data(
         training.append(planner.request(source, splits.train, held_out))
         if held_out or (splits.evaluation and not train.eval_data):
             evaluation.append(planner.request(source, splits.evaluation or splits.train, held_out, evaluates=True))
+        if splits.unread:
+            notes.append(
+                f"{source.name}: {len(splits.unread)} files of other kinds are not read, such as {splits.unread[0]}."
+            )
         if splits.evaluation:
             notes.append(
                 f"{source.name}: {len(splits.evaluation + splits.unused)} validation or test files are not trained on."
@@ -123,7 +127,8 @@ def _writing(cache_dir: str) -> Iterator[None]:
         yield
     except OSError as error:
         hint = "Free some space, or choose another --cache_dir. The preparation goes on where it stopped."
-        raise LaunchError(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
+        kind = InputError if isinstance(error, NotADirectoryError | PermissionError) else LaunchError
+        raise kind(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
 
 
 def _build_missing(requests: list[_Request], tokenizer: Tokenizer, on_progress: OnProgress) -> None:

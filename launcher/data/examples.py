@@ -17,6 +17,8 @@ PAIRS = [
     ("prompt", "response"),
     ("", "text"),
 ]
+ANSWERS = {answer for prompt, answer in PAIRS if prompt}
+PROMPTS = {"input", "src_txt", "prompt", "question", "query", "context"}
 ALPACA = {
     "prompt": "instruction",
     "query": "input",
@@ -91,7 +93,7 @@ def _text(value: Any, column: str) -> str:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise _Unusable(f"{column} is not valid in the file's encoding (see --data_encoding)") from None
+                raise _Unusable(f"{column} is not valid text: a broken character, or another --data_encoding") from None
         return value
     if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
         return "".join(_text(part["text"], column) for part in value)
@@ -105,19 +107,29 @@ class _Record:
         self.content, self.names = content, _spellings(tuple(content))
 
     def example(self, source: Source) -> Example:
+        if source.src_txt and not source.tgt_txt and (answers := ANSWERS & self.names.keys() - {source.src_txt}):
+            return Pair(self.required(source.src_txt), self.text(min(answers)))
         if source.src_txt or source.tgt_txt:
             texts = [self.required(name) for name in (source.src_txt, source.tgt_txt) if name]
             return Pair(*texts) if len(texts) == 2 else Pair("", texts[0])
         if source.layout.get("formatting") == "sharegpt" or self.get("messages") or self.get("conversations"):
             return self.conversation(source.layout.get("columns", {}), source.layout.get("tags", {}))
         if source.layout or self.get("instruction") is not None:
+            self.refuse_unused(set() if source.layout else {"context"}, "output")
             return self.alpaca(source.layout.get("columns") or ALPACA)
         present = [(prompt, answer) for prompt, answer in PAIRS if answer in self.names]
-        if not present and "input" not in self.names:
+        if not present and self.content.keys() != {"input"}:
             raise self.lacks("text, output, messages or conversations")
         # A table of mixed records gives each of them every column.
         prompt, answer = next((pair for pair in present if self.get(pair[1]) not in (None, "")), PAIRS[0])
+        if self.get(answer) and not (prompt and self.get(prompt)):
+            self.refuse_unused(PROMPTS, answer)
         return Pair(self.text(prompt) if prompt else "", self.text(answer))
+
+    def refuse_unused(self, likely_prompts: set[str], answer: str) -> None:
+        """Training on answers without their questions would look fine, and be useless."""
+        if unused := [name for name in sorted(likely_prompts & self.names.keys()) if self.get(name)]:
+            raise _Unusable(f"{unused[0]} would be left out; pass --tgt_txt {answer}, with or without a --src_txt")
 
     def get(self, name: str) -> Any:
         return self.content.get(self.names.get(name) or self.names.get(column_key(name), ""))

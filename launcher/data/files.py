@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import sysconfig
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.config.dataset import Source
@@ -27,6 +27,7 @@ NOT_DATA = {
     "dataset_dict.json",
     "state.json",
     "readme.txt",
+    "readme.md",
 }
 SPLIT_WORDS = {"train": "train", "validation": "validation", "valid": "validation", "val": "validation"} | {
     "dev": "validation",
@@ -40,6 +41,8 @@ class Splits:
     train: list[str]
     evaluation: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    """Files in a folder whose ending is no format of ours."""
 
 
 def suffix_of(path: str) -> str:
@@ -78,28 +81,31 @@ def find_splits(source: Source) -> Splits:
             f"The data {source.path} ({source.where}) does not exist.",
             "Supply it, or name yours with --data FILE or --dataset_config. Paths start at the working directory.",
         )
-    files = list(dict.fromkeys(file for match in matches for file in _files_in(match)))
+    unread: list[str] = []
+    files = list(dict.fromkeys(file for match in matches for file in _files_in(match, unread)))
     if not files:
         raise InputError(f"{source.path} ({source.where}) has no data files.", f"Known endings: {' '.join(FORMATS)}.")
-    return _by_split(files, path) if os.path.isdir(path) else Splits(files)
+    return replace(_by_split(files, path) if os.path.isdir(path) else Splits(files), unread=unread)
 
 
-def _files_in(path: str) -> list[str]:
+def _files_in(path: str, unread: list[str]) -> list[str]:
     if not os.path.isdir(path):
         return [path]
     # An indexed folder. Its index only holds the offsets of lines, so either dialect, or none, will do.
     if os.path.isfile(indexed := os.path.join(path, "data.jsonl")) and not _has_more_data(path):
         return [indexed]
-    return [file for entry in _entries(path) for file in _files_in(entry.path)]
+    return [file for entry in _entries(path, unread) for file in _files_in(entry.path, unread)]
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _entries(folder: str, unread: list[str]) -> list[os.DirEntry[str]]:
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.", "Check its permissions.") from None
-    visible = (e for e in entries if not e.name.startswith((".", "__")) and e.name.lower() not in NOT_DATA)
-    return [entry for entry in visible if entry.is_dir() or suffix_of(entry.name) in FORMATS]
+    visible = [e for e in entries if not e.name.startswith((".", "__")) and e.name.lower() not in NOT_DATA]
+    known = {entry.path: entry for entry in visible if entry.is_dir() or suffix_of(entry.name) in FORMATS}
+    unread += [entry.path for entry in visible if entry.path not in known]
+    return list(known.values())
 
 
 def _has_more_data(folder: str) -> bool:

@@ -19,6 +19,8 @@ MAX_RECORD_CHARS = 2**24
 """Five times War and Peace. Tokenising takes about a hundred times a record's size in memory."""
 SNIFF_BYTES = 2**20
 SMALLEST_PART, LARGEST_PART = 2**20, 2**28
+# zip, zstd, xz and bzip2.
+ARCHIVES = (b"PK\3\4", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY")
 LINE_SAFE_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "gb18030")
 
 
@@ -73,9 +75,9 @@ def split_file(path: str, source: Source) -> list[Part]:
             from launcher.data.columnar import split_columnar
 
             return split_columnar(whole)
-        encoding = _encoding(path, sample, source)
+        encoding = "latin-1" if sample.startswith(ARCHIVES) else _encoding(path, sample, source)
         text = sample.decode(encoding, "replace").lstrip("\ufeff \t\r\n")
-        if "\0" in text[:64] or sample.startswith((b"PK\3\4", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY")):
+        if "\0" in text[:64] or sample.startswith(ARCHIVES):
             raise InputError(f"{path} is not a text file.", f"Unpack or convert it to one of {' '.join(FORMATS)}.")
         if kind == "json" or (not kind and text.startswith(('{"', "[{"))):
             kind = "lines" if _is_json_lines(path, text) else "json"

@@ -16,12 +16,20 @@ HEADER_WITHIN = 30
 def read_table(part: Part, source: Source) -> Iterator[Item]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = (line for _, line in numbered_lines(part))
+    latest = [""]
+
+    def noted(line: str) -> str:
+        latest[0] = line
+        return line
+
     top = list(itertools.islice(lines, HEADER_WITHIN))
     if not any(map(str.strip, top)):
         return
     at, delimiter = _find_header(top, source)
     padded = f"{delimiter} " in top[at]
-    reader = csv.reader(itertools.chain(top[at:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
+    reader = csv.reader(
+        map(noted, itertools.chain(top[at:], lines)), delimiter=delimiter, strict=True, skipinitialspace=padded
+    )
     header, wanted = _cells(top[at], delimiter), content_columns(source)
     if repeated := [name for name in header if column_key(name) in wanted and header.count(name) > 1]:
         raise InputError(f"{locate(part, at + 1)}: two columns are named {repeated[0]!r}.", "Rename one.")
@@ -32,7 +40,13 @@ def read_table(part: Part, source: Source) -> Iterator[Item]:
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(part, line) from None
-            yield line, Broken(f"not CSV ({error})")
+            if (swallowed := at + reader.line_num - line) > 0:
+                hint = "Close the quote. It cannot be skipped, since the records in those lines would go with it."
+                raise InputError(f"{locate(part, line)}: a quote runs on for {swallowed} more lines.", hint) from None
+            if delimiter == "\t" and len(plain := latest[0].removesuffix("\n").split("\t")) == len(header):
+                yield line, dict(zip(header, plain, strict=True))  # Many programs write TSV with no quoting at all.
+            else:
+                yield line, Broken(f"not CSV ({error})")
             continue
         if cells is None:
             return

@@ -80,8 +80,8 @@ def tokenizer_size(name: str) -> int | None:
         import sentencepiece
 
         return int(sentencepiece.SentencePieceProcessor(model_file=name).get_piece_size())
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise InputError(f"{path} is not a tokenizer: {first_line(error)[:100]}", f"It may be {KINDS}.") from None
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError):
+        raise InputError(f"{path} is not a tokenizer.", f"It may be {KINDS}.") from None
 
 
 def read_vocab(path: Path) -> list[str]:

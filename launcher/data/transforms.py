@@ -1,5 +1,6 @@
 """FM9G's `transforms` scripts."""
 
+import contextlib
 import functools
 import json
 import os
@@ -21,7 +22,8 @@ def _load(path: str, _version: str) -> Callable[..., Any]:
     # The old trainer ran in the working directory, so scripts may import from there.
     sys.path.extend(folder for folder in (os.path.dirname(path), os.getcwd()) if folder not in sys.path)
     try:
-        function = runpy.run_path(path, run_name="transform").get("transform")
+        with contextlib.redirect_stdout(sys.stderr):
+            function = runpy.run_path(path, run_name="transform").get("transform")
     except (Exception, SystemExit) as error:
         raise InputError(f"The transform does not load: {_describe(error, path)}", "Mend the script.") from None
     if not callable(function):
@@ -35,7 +37,8 @@ def apply_transform(record: Any, source: Source, seed: int, version: str) -> Any
     r = random.Random(f"{seed} {json.dumps(record, sort_keys=True, default=str)}")
     shots = r.choices(range(len(source.incontext_weight)), source.incontext_weight)[0]
     try:
-        result = function(record, shots, r)
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for results.
+            result = function(record, shots, r)
     except (Exception, SystemExit) as error:
         return Broken(f"the transform failed: {_describe(error, source.transforms)}")
     if result is None:

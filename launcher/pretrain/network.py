@@ -57,7 +57,9 @@ class Network(nn.Module):
         """Every batch is padded to this many rows, so that compiled code sees one shape."""
         self.offloaded = False
         self.stopwatch = Stopwatch(world.device)
-        self._own_attention = model.config._attn_implementation
+        # transformers' SDPA leaves out a soft cap on the attention scores.
+        is_capped = getattr(model.config, "attn_logit_softcapping", None)
+        self._own_attention = "eager" if is_capped else model.config._attn_implementation
 
     def isolate(self, isolation: Isolation) -> None:
         self.isolation = isolation

@@ -15,10 +15,14 @@ class Schedule:
     start: int = 0
     """The step from which resume_no_optimze warms up again."""
 
+    @property
+    def warmup(self) -> int:
+        return self._updates(self.train.warmup_iters)
+
     def __call__(self, done: int) -> float:
         """The factor of the update that follows `done` updates."""
         train, name = self.train, self.train.lr_scheduler
-        warmup, drop = self._updates(train.warmup_iters), self._updates(train.drop_iters)
+        warmup, drop = self.warmup, self._updates(train.drop_iters)
         default_floor = OLD_FLOOR if name in ("cosine", "warmupstabledrop") else 0.0
         floor = default_floor if train.lr_floor is None else train.lr_floor
         if name == "noam":

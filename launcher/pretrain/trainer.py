@@ -82,6 +82,8 @@ class Trainer:
     def run(self) -> None:
         figures = {key: self.manifest[key] for key in ("lr", "global_batch_size", "world_size", "precision")}
         self.journal.event("started", step=self.state.step, total=self.total, **figures)
+        if self.total and self.state.step < self.total <= self.schedule.warmup:
+            self.world.say(f"warning: all {self.total} updates are warm-up, so lr never peaks; lower warmup_iters.")
         progress.report(self.state.step, progress.COMPILING, total=self.total)
         if progress.CONTROL_VARIABLE not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
             signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGUSR1))  # A pasted command's Ctrl-C.

@@ -64,7 +64,11 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 
 
 def find_checkpoint(folder: Path, step: int | None = None) -> Checkpoint:
-    whole = [checkpoint for checkpoint in list_checkpoints(folder) if not checkpoint.damage()]
+    checkpoints = list_checkpoints(folder)
+    for checkpoint in checkpoints:
+        if checkpoint.step == step and (problem := checkpoint.damage()):
+            raise InputError(f"{checkpoint.path} is damaged: {problem}.", "Choose another --step.")
+    whole = [checkpoint for checkpoint in checkpoints if not checkpoint.damage()]
     chosen = next((checkpoint for checkpoint in whole if step in (None, checkpoint.step)), None)
     if not chosen:
         steps = ", ".join(str(step) for step in sorted(checkpoint.step for checkpoint in whole))

@@ -74,7 +74,7 @@ def find_run(work_dir: str, name: str) -> RunPaths:
         name = max(runs, key=lambda run: RunPaths(work_dir, run).record.stat().st_mtime_ns)
     matches = [name] if name in runs else sorted(run for run in runs if run.startswith(name))
     if len(matches) > 1:
-        raise InputError(f"{shorten(name)} starts {len(matches)} runs: {', '.join(matches[:8])}.", "Give more of it.")
+        raise InputError(f"{shorten(name)} matches {len(matches)} runs: {', '.join(matches[:8])}.", "Give more of it.")
     if not matches:
         near = closest(name, runs)
         raise InputError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.config.locate import is_hub_name
 from launcher.config.settings import TRAIN_SPECS
 from launcher.config.training import TrainSettings
+from launcher.config.values import as_text
 from launcher.errors import InputError
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, read_checkpoint, step_folders
 from launcher.runs.paths import FINAL
@@ -162,7 +163,7 @@ def changes_since(stored: Json, train: TrainSettings) -> list[str]:
     )
     before = stored["settings"]
     return [
-        f"{key} {before[key]} -> {value}"
+        f"{key} {as_text(before[key]) or 'unset'} -> {as_text(value) or 'unset'}"
         for key, value in stored_settings(train).items()
         if key not in unimportant and before.get(key, value) != value and not TRAIN_SPECS[key].inert
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.config.units import parse_time_limit
-from launcher.errors import InputError
+from launcher.errors import InputError, LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.schedulers.queue import JobState, Queue, call, job_id_in, without_parent_job
 
@@ -79,6 +79,24 @@ class Slurm(Queue):
         if problems and all(problems):
             hint = "Ask for less, or choose another --partition. If your QOS lifts the limit, pass --skip_checks."
             raise InputError(f"{problems[0]}, so the job would wait for ever.", hint)
+
+
+def is_being_preempted(job_id: str) -> bool:
+    """And on a partition that requeues. Slurm does not do so for a job that ends by itself in its grace time."""
+    try:
+        job = call(["scontrol", "--oneliner", "show", "job", job_id])
+        partition = re.search(r" Partition=(\S+)", job)
+        if not partition or not re.search(r" PreemptTime=\d", job):
+            return False
+        return bool(re.search(r"PreemptMode=\S*REQUEUE", call(["scontrol", "show", "partition", partition[1]])))
+    except LaunchError:  # A container may have no scontrol.
+        return False
+
+
+def last_words(log: str) -> tuple[bool, str]:
+    """What Slurm wrote into a job's log: whether it ended the job on purpose, and which node it lost."""
+    lost = re.search(r"(?:Node failure on|srun: error:) ([\w.-]+)(?:$|: task \d+: Killed)", log, re.MULTILINE)
+    return bool(re.search(r"DUE TO (PREEMPTION|JOB REQUEUE|TIME LIMIT)", log)) and not lost, lost[1] if lost else ""
 
 
 def _over_limit(plan: LaunchPlan, partition: dict[str, str]) -> str | None:

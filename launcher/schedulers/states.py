@@ -53,7 +53,8 @@ def run_states(runs: Sequence[RunPaths]) -> list[RunState]:
     records = [(paths, events := read_events(paths), _current_submission(paths, events)) for paths in runs]
     doubtful = defaultdict(list)
     for _, events, submission in records:
-        if submission and not _has_ended(events):
+        # After a TERM, the scheduler may have requeued the job by itself.
+        if submission and (not _has_ended(events) or events[-1].get("stop") == "TERM"):
             doubtful[submission["scheduler"]].append(submission["job"])
     answers: dict[str, dict[str, JobState]] = {}
     for scheduler, jobs in doubtful.items():
@@ -90,7 +91,7 @@ def _state(paths: RunPaths, events: list[Json], submission: Json | None, known: 
 
     last: Json = events[-1] if events else {"event": "", "time": 0}
     job = known.get(submission["job"]) if known and submission else None
-    if job and job.state in ACTIVE:
+    if job and job.state in ACTIVE and not (_has_ended(events) and job.state == "running"):
         return result(job.state, job.detail if job.state == "queued" else "")
     # A lock outlives its holder by up to a minute, so the scheduler's word comes first.
     holder = run_holder(paths.control) if known is None else None

@@ -16,6 +16,7 @@ from launcher.runs.notify import notify
 from launcher.runs.outcome import Diagnosis
 from launcher.runs.record import add_event, make_folders, read_events, record_launch
 from launcher.runs.signals import StopWatch
+from launcher.schedulers import slurm
 from launcher.storage import read_json, write_text
 from launcher.supervisor import policy
 from launcher.supervisor.addresses import settle_addresses, with_endpoint
@@ -79,12 +80,13 @@ class _Node:
         decision = self._account_for_lost_attempt()
         while decision is None or decision.next == policy.RESTART:
             leader.open()
-            add_event(plan.paths, "started", job=self.context.job, host=socket.gethostname(), nnodes=plan.nnodes)
+            place = {"host": socket.gethostname(), "nnodes": plan.nnodes, "log_offset": self._job_log_size()}
+            add_event(plan.paths, "started", job=self.context.job, **place)
             reports = leader.gather(self._attempt(leader.abort_reason), plan.settings.launch.save_timeout)
             if self.context.scripted and len(reports) < plan.nnodes and self.stop.poll() in ("", "TERM"):
                 leader.close(Verdict(EXIT_FAILED))
                 return EXIT_FAILED  # Only the script can bring a node back. The next leader accounts for this.
-            decision = self._conclude(reports)
+            decision = self._conclude(reports, self.stop.poll())
             if decision.next == policy.RESTART:
                 port = self._next_port(decision)
                 leader.close(Verdict(None, port))
@@ -100,9 +102,11 @@ class _Node:
         failure = Diagnosis(kind, self.unfit.message, self.unfit.hint, host=host, retry=False)
         return Report(self.plan.node_rank, host, failures=[asdict(failure)])
 
-    def _conclude(self, reports: list[Report], at: float | None = None) -> Decision:
+    def _conclude(self, reports: list[Report], reason: str, at: float | None = None) -> Decision:
         plan, job, events = self.plan, self.context.job, read_events(self.plan.paths)
-        step, reason = max(report.step for report in reports), self.stop.poll()
+        step = max(report.step for report in reports)
+        if reason == "TERM" and self.context.can_requeue and slurm.is_being_preempted(job):
+            reason = "USR1"
         mark = policy.progress_mark(plan, step, events)
         used = policy.fruitless_restarts(events, job, mark)
         decision = policy.decide(plan, reports, reason, used, self.context.can_requeue)
@@ -125,11 +129,26 @@ class _Node:
             return None
         beat = read_json(paths.progress) or {}
         at = max(last["time"], beat.get("time", 0))
-        if last["job"] != self.context.job:
-            add_event(paths, "ended", outcome="lost", job=last["job"], time=at)
+        on_purpose, host = slurm.last_words(self._job_log_since(last.get("log_offset", 0)))
+        step, is_same_job = beat.get("step", 0), last["job"] == self.context.job
+        if on_purpose or not is_same_job:
+            ended = {"outcome": "stopped" if on_purpose else "lost", "next": policy.REQUEUE if is_same_job else None}
+            mark = policy.progress_mark(self.plan, step, read_events(paths))
+            add_event(paths, "ended", **ended, job=last["job"], step=step, progress=mark, time=at)
+            notify(self.plan.settings.launch.on_event if is_same_job else "", paths, ended | {"step": step})
             return None
-        report = Report(0, "", step=beat.get("step", 0), failures=[asdict(policy.lost_node())])
-        return self._conclude([report], at)
+        return self._conclude(
+            [Report(0, "", step=step, failures=[asdict(policy.lost_node(host))])], self.stop.poll(), at
+        )
+
+    def _job_log_size(self) -> int:
+        return self.plan.paths.job_log.stat().st_size if self.plan.paths.job_log.exists() else 0
+
+    def _job_log_since(self, offset: int) -> str:
+        with contextlib.suppress(OSError), self.plan.paths.job_log.open("rb") as log:
+            log.seek(max(offset, self._job_log_size() - 2**18))
+            return log.read().decode(errors="replace")
+        return ""
 
     def _end_alone(self, report: Report) -> int:
         reports = [

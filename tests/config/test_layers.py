@@ -80,6 +80,7 @@ def test_a_pretrained_model_brings_its_config_and_tokenizer(dry):
         ("{}", ["--lr", "nan", "--flash", "cdua"], ["2 problems", "lr", "Did you mean cuda"]),
         ("{}", ["--exp_group", "--dry-run"], ["--exp_group needs a value"]),
         ("{}", ["stray"], ["stray"]),
+        ("{}", ["--data=a", "--data", "b"], ["--data A,B"]),
         ("{}", ["--config", "8c"], ["No train config '8c'", "8b"]),
         ("{}", ["--", "--nonesuch", "1"], ["no argument '--nonesuch'", "--entry"]),
         ("{}", ["--n_gpus=2", "--global_batch_size=3"], ["global_batch_size 3", "multiple of 2"]),

@@ -96,6 +96,22 @@ def test_a_json_array_is_read_across_its_buffers():
     assert summary(write("a.json", records))["hash"] == summary(write_lines("a.jsonl", records))["hash"]
 
 
+def test_files_that_are_not_read_are_named():
+    write("set/a.txt", "a")
+    write("set/b.jsonl.zst", "b")
+    assert prepared("set").notes == ["set: 1 files of other kinds are not read, such as set/b.jsonl.zst."]
+
+
+def test_tsv_without_quoting():
+    assert documents(write("a.tsv", 'input\toutput\n"Hi" he said\t"No"\n')) == ['<s>"Hi" he said["No"</s>]']
+
+
+def test_what_a_transform_prints_stays_out_of_the_result(fm):
+    write("t.py", "def transform(data, *_):\n    print('looking')\n    return data")
+    write("mix.json", [{"path": str(write("a.txt", "a")), "transforms": "t.py"}])
+    assert fm("prepare", "--config=tiny", "--dataset_config=mix.json", "--json").json["first_row"] == "<s>⟦a</s>⟧"
+
+
 def test_units_of_text():
     write("a.txt", "one\ntwo\n\nthree\n")
     assert sorted(documents("a.txt")) == ["<s>[one</s>]", "<s>[three</s>]", "<s>[two</s>]"]
@@ -115,6 +131,7 @@ TURNS = list(zip(["system", "user", "assistant", "user", "assistant", "user"], "
         ({"input": "q", "output": 42}, {}, "<s>q[42</s>]"),
         ({"input": "q", "output": "a"}, {"stage": "pt"}, "<s>[qa</s>]"),
         ({"de": "q", "en": "a", "text": "x"}, {"src_txt": "de", "tgt_txt": "en"}, "<s>q[a</s>]"),
+        ({"de": "q", "output": "a"}, {"src_txt": "de"}, "<s>q[a</s>]"),
         ({"de": "q"}, {"src_txt": "de"}, "<s>[q</s>]"),
         ({"instruction": "i", "input": "q", "output": "a"}, {}, "<s>Human: i\\nq\\nAssistant:[a</s>]"),
         ({"instruction": "r", "output": "b", "system": "S", "history": [["q", "a"]]}, {}, CHAT),
@@ -213,7 +230,7 @@ def test_transforms_get_a_seeded_generator_and_a_number_of_shots():
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', r"a\.jsonl:2: text holds"),
         ("a.jsonl", '{"text": "a"}\n{"messages": [{"role": "bot"}]}\n', r"a\.jsonl:2: unknown role"),
         ("a.csv", 'input,output\nq,"a\nb"\nq,a,b\n', r"a\.csv:4: 3 cells under 2 columns"),
-        ("a.csv", 'input,output\nq,a\nq,"a\nq,a\n', r"a\.csv:3: not CSV"),
+        ("a.csv", 'input,output\nq,a\nq,"a"b\n', r"a\.csv:3: not CSV"),
     ],
 )
 def test_a_broken_record_is_located_and_may_be_skipped(name, content, words):
@@ -230,6 +247,11 @@ def test_a_broken_record_is_located_and_may_be_skipped(name, content, words):
     [
         ("a.csv", "Title\nde;en\nx;y\n", {"tgt_txt": "fr"}, r"no column 'fr'; the columns are \['de', 'en'\]"),
         ("a.jsonl", '{"body": "x"}', {}, r"the columns are \['body'\]"),
+        ("a.csv", "input,target\nq,a\n", {}, r"the columns are \['input', 'target'\]"),
+        ("a.csv", "Question,Output\nq,a\n", {}, "question would be left out"),
+        ("a.jsonl", '{"instruction": "i", "context": "c", "output": "a"}', {}, "context would be left out"),
+        ("a.csv", 'input,output\nq,a\nq,"a\nq,a\n', {"max_bad_records": 9}, r"a\.csv:3: a quote runs on"),
+        ("a.jsonl.xz", b"\xfd7zXZ\0\0\x04\xe6\xd6", {}, "not a text file"),
         ("a.jsonl", "", {}, "it is empty"),
         ("a.csv", "text\n", {}, "it is empty"),
         ("a.jsonl", '{"output": ""}', {}, "1 dropped: no text to learn"),

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from launcher.hardware.gpus import _read_machine, apply_mask, detect_gpus
 from launcher.pretrain.attention import Documents, attend
@@ -107,6 +108,7 @@ def test_a_deterministic_resume_is_exact(extra):
     assert train(**flags)[3:] == train("resumed", **flags, resume=paths().checkpoints / "3")
 
 
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch cannot reset FSDP")
 def test_a_real_out_of_memory_is_skipped():
     run, calls = trainer(model=WIDE), iter(range(100))
     block = run.network.model.model.layers[1].mlp

@@ -98,6 +98,7 @@ def test_hugging_face_families_match_their_own_loss_and_gradient(family):
     batch = first_batch(run)
     assert (run.network.isolation is not Isolation.UNPACKED, run.network.head is not None) == (packs, chunks)
     assert (len(batch.document_lengths) > len(batch.row_lengths)) == packs
+    assert (run.network.isolation is Isolation.OURS) == packs
     loss = reference.loss_by_document(batch, lambda ids: model(ids[None]).logits[0])
     loss.backward()
     run.run()

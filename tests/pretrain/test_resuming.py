@@ -11,6 +11,8 @@ from launcher.runs.checkpoints import list_checkpoints
 from tests.support.files import FIXTURES, pairs, read_lines, write_lines
 from tests.support.training import losses, paths, train, trainer
 
+# Of the run in the fixture, had it gone on unbroken.
+FORMAT_1_LOSSES = [5.692572, 5.449905, 5.304503, 5.149392]
 DROPOUT = {"dropout_p": 0.1}
 
 
@@ -174,7 +176,4 @@ def test_the_files_of_format_1_still_open(fm):
     stored_row = SourceRows("old", index, whole_summary(index)).read(0)
     assert [bytes((tokens[1:-1] - 3).tolist()) for tokens in stored_row] == [b"a stored row"]
     run(parse_entry_args(plan["entry_args"]))
-    assert losses("old") == pytest.approx(EXPECTED_LOSSES, abs=1e-5)
-
-
-EXPECTED_LOSSES = []
+    assert losses("old") == pytest.approx(FORMAT_1_LOSSES, abs=1e-5)

@@ -118,7 +118,7 @@ def test_the_printed_script_works_with_sbatch_and_has_the_trainings_status(fm, s
         (["--time=2d"], "limit of 1-00:00:00"),
         (["--nnodes=3"], "limits of 0 to 2"),
         (["--partition=single"], "limits of 0 to 1"),
-        (["--partition=gpus"], "gpu, single"),
+        (["--partition=gpus"], "gpu, urgent, single"),
         (["--device=cuda", "--n_gpus=5", "--cpus_per_task=1"], "sbatch refused"),
     ],
 )
@@ -158,8 +158,20 @@ def test_a_dead_supervisor_is_replaced_and_scancel_saves_without_a_requeue(fm, s
     assert len(list(logs().glob("saved-*"))) == 2
     status = fm("status", "run", "--json").json
     assert (status["state"], status["restarts"], lives()) == ("stopped", 1, 2)
+    assert status["attempts"][0]["diagnosis"]["host"] == "node2"
     assert "fmlaunch resume run" in fm("status", "run").out
     assert not processes_of("run")
+
+
+def test_a_job_that_saves_within_its_grace_time_is_requeued(fm, slurm):
+    fm(*script("work()"), *TWO_NODES, "--max_restarts=1")
+    wait_for(are_ready(2))
+    slurm.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 60")
+    wait_for(lambda: state(fm) == "queued", 40)
+    assert [fm("status", "run", "--json").json["attempts"][0][key] for key in ("outcome", "next")] == [
+        "stopped",
+        "requeue",
+    ]
 
 
 @pytest.mark.parametrize("starter", [["srun", "--ntasks-per-node=1"], ["salloc"]], ids=lambda words: words[0])
@@ -198,6 +210,8 @@ def test_a_sweep_is_one_array_and_goes_on_with_what_is_unfinished(fm, slurm):
     assert [run["to_start"] for run in fm(*flags, "--lr=4,2,1", "--dry-run").json["runs"]] == [False, False, True]
 
 
-def test_doctor_runs_an_all_reduce_across_the_nodes(fm):
+def test_doctor_runs_an_all_reduce_across_the_nodes(fm, slurm):
     checks = {one["check"]: one for one in fm("doctor", *TWO_NODES, "--json").json["checks"]}
     assert re.fullmatch(r"2 ranks, bus bandwidth [\d.]+ GB/s", checks["all-reduce"]["detail"])
+    wait_for(lambda: not slurm.call("squeue", "-h"))
+    assert slurm.call("squeue", "-htall", "--sort=i", "-o%T").split()[-1] == "COMPLETED"

@@ -1,6 +1,7 @@
 import pytest
 
 from launcher.runs.outcome import Diagnosis
+from launcher.schedulers.slurm import last_words
 from launcher.supervisor.diagnosis import blame, blame_hang, read_failure
 
 
@@ -35,6 +36,11 @@ def test_causes(tail, status, trained, kind, retry):
     diagnosis = read_failure(tail, status, trained)
     assert (diagnosis.kind, diagnosis.retry) == (kind, retry)
     assert diagnosis.hint
+
+
+def test_slurms_last_words_tell_a_preemption_from_a_dead_node():
+    assert last_words("slurmstepd: error: *** JOB 7 ON g1 CANCELLED AT 12:00 DUE TO PREEMPTION ***\n") == (True, "")
+    assert last_words("srun: error: Node failure on g2\n*** JOB 7 CANCELLED DUE TO JOB REQUEUE ***\n") == (False, "g2")
 
 
 def test_the_rank_that_died_is_blamed_and_not_those_that_noticed():

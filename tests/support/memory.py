@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from launcher.advice.memory import Setup, estimate
@@ -31,12 +31,10 @@ from launcher.pretrain.world import World
 class StorageTracker(MemTracker):
     """torch's tracker of live storages, without its bookkeeping by module, which allows only one forward pass."""
 
-    def __enter__(self):
-        self._depth += 1
-        if self._depth == 1:
-            self._register_global_optimizer_hook()
-            self._track_resize()
-        return super(MemTracker, self).__enter__()
+    def _pre_fw_hook(self, *_):
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
 
 
 def measure(ranks, precision, fake=True, **settings):
@@ -71,7 +69,18 @@ def measure(ranks, precision, fake=True, **settings):
     return peak, estimate(Setup(shape_of(spec.config), train, layout, precision, False, on_gpu=fake)).tensors
 
 
+def on_real_tensors(method):
+    """A mesh works out its ranks with tensors, which have to hold values."""
+
+    def call(*args, **kwargs):
+        with unset_fake_temporarily():
+            return method(*args, **kwargs)
+
+    return call
+
+
 if __name__ == "__main__":
+    DeviceMesh.__init__ = on_real_tensors(DeviceMesh.__init__)
     products.prefers_onednn = lambda: False
     chunk_tokens = loss.loss_chunk_tokens
     for case in json.loads(Path(sys.argv[1]).read_text()):

@@ -35,9 +35,12 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=10
 GresTypes=gpu
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName=node1 NodeAddr=127.0.0.11 Port=6821 CPUs=8 RealMemory=8000 Gres=gpu:fake:4
 NodeName=node2 NodeAddr=127.0.0.12 Port=6822 CPUs=8 RealMemory=8000 Gres=gpu:fake:4
-PartitionName=gpu Nodes=ALL Default=YES MaxTime=1-00:00:00 State=UP
+PartitionName=gpu Nodes=ALL Default=YES MaxTime=1-00:00:00 State=UP GraceTime=60
+PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 PartitionName=single Nodes=ALL MaxNodes=1 State=UP
 """
 
