@@ -11,6 +11,7 @@ from benchmarks.harness import Options, describe_machine
 
 USUAL = {
     "throughput": training.throughput,
+    "uncompiled": training.uncompiled,
     "mixed": training.mixed_lengths,
     "memory": training.peak_memory,
     "saving": training.save_stall,

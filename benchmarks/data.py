@@ -31,7 +31,9 @@ def write_corpus(path, size):
 def train_tokenizer(text):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.train_from_iterator([text], trainers.BpeTrainer(vocab_size=16384, special_tokens=["<s>", "</s>"]))
+    tokenizer.train_from_iterator(
+        [text], trainers.BpeTrainer(vocab_size=16384, special_tokens=["<s>", "</s>"], show_progress=False)
+    )
     tokenizer.save("tokenizer.json")
 
 
@@ -45,7 +47,7 @@ def run(options):
     def prepare(corpus):
         shutil.rmtree("data", ignore_errors=True)
         flags = ["--config=8b", "--tokenizer_path=tokenizer.json", f"--data={corpus}", "--max_length=2048"]
-        return harness.run([*harness.FMLAUNCH, "prepare", *flags])
+        return harness.run([*harness.MEASURED, *harness.FMLAUNCH, "prepare", *flags])
 
     def peer(name):
         return json.loads(
@@ -60,7 +62,7 @@ def run(options):
     report("The whole of `prepare`, against the bare tokenizer", rates["large"], rates["bare"], "MB/s", at_least=0.8)
     if "mapped" in rates:
         report("The same, against datasets.map", rates["large"], rates["mapped"], "MB/s", at_least=1)
-    peaks = ([one.peak_bytes / 2**20 for one in runs[name]] for name in ("large", "small"))
+    peaks = ([harness.peak_bytes(one) / 2**20 for one in runs[name]] for name in ("large", "small"))
     report("Peak memory of a process, at ten times the corpus", *peaks, "MiB", at_most=1.2)
     reads = [peer("read") for _ in range(options.repeats)]
     print(f"With a warm cache, row 0: {spread([one['first'] for one in reads], 3)} s, loading the tokenizer included")

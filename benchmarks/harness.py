@@ -19,6 +19,12 @@ from launcher.launch.command import own_program
 
 FMLAUNCH = own_program("fmlaunch", "launcher")
 HERE = Path(__file__).resolve().parent
+# A child starts with its parent's peak as its own, so a small process has to stand in between.
+MEASURED = [
+    *(sys.executable, "-S", "-c"),
+    "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)",
+]
 _numbers = itertools.count()
 
 
@@ -33,8 +39,6 @@ class Options:
 class Done:
     began: float
     seconds: float
-    peak_bytes: int
-    """Of its largest process."""
     out: str
 
 
@@ -52,13 +56,17 @@ def describe_machine():
 def run(command, env=None):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         began = time.time()
-        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=os.environ | (env or {}))
-        _, process.returncode, usage = os.wait4(process.pid, 0)
+        process = subprocess.run(list(map(str, command)), stdout=out, stderr=err, env=os.environ | (env or {}))
         seconds = time.time() - began
         out.seek(0), err.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(map(str, command))[:300]} failed:\n{out.read()[-1500:]}{err.read()[-3000:]}")
-        return Done(began, seconds, usage.ru_maxrss * 1024, out.read())
+        return Done(began, seconds, out.read())
+
+
+def peak_bytes(done):
+    """Of the largest process of a command that was run behind MEASURED."""
+    return 1024 * int(done.out.split()[-1])
 
 
 def flag_words(flags):
@@ -73,15 +81,15 @@ def log_lines(run_id, name="metrics.jsonl"):
     return [json.loads(line) for line in Path("data/checkpoints/logs", run_id, name).read_text().splitlines()]
 
 
-def launch(**flags):
+def launch(prefix=(), **flags):
     """A real launch. Returns how it went, and its lines of metrics.jsonl."""
     flags = {"model_unique": new_run_id(), "n_gpus": 1, "inspect_iters": 0} | flags
-    return run([*FMLAUNCH, *flag_words(flags)]), log_lines(flags["model_unique"])
+    return run([*prefix, *FMLAUNCH, *flag_words(flags)]), log_lines(flags["model_unique"])
 
 
-def peer(env=None, **settings):
-    done = run([sys.executable, HERE / "peer_trainer.py", json.dumps(settings)], env)
-    return done, json.loads(done.out.splitlines()[-1])
+def peer(env=None, prefix=(), **settings):
+    done = run([*prefix, sys.executable, HERE / "peer_trainer.py", json.dumps(settings)], env)
+    return done, json.loads(done.out.splitlines()[-2 if prefix else -1])
 
 
 def steady_rate(updates, warm_up=5):

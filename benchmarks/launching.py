@@ -80,7 +80,8 @@ def scale(options):
         shutil.copytree(logs / "first", logs / f"copy{number}")
     listing = [seconds(*FMLAUNCH, "status") for _ in range(options.repeats)]
     planning = [
-        seconds(*FMLAUNCH, "plan", "--config=8b", "--gpu=A100-40", "--batch_size=8") for _ in range(options.repeats)
+        seconds(*FMLAUNCH, "plan", "--config=8b", "--gpu=A100-40", "--batch_size=8", "--json")
+        for _ in range(options.repeats)
     ]
     for title, times in ((f"Listing {RUNS:,} runs", listing), ("A plan with suggestions", planning)):
         print(f"{title}: {spread(times)} s; under 1 s, {'met' if statistics.median(times) < 1 else 'MISSED'}")

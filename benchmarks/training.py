@@ -48,13 +48,13 @@ class Workload:
         }
         return launch(**usual | flags)
 
-    def trainer(self, env=None, **arguments):
+    def trainer(self, env=None, prefix=(), **arguments):
         usual = {
             "max_steps": self.steps,
             "per_device_train_batch_size": self.batch_size,
             "bf16": self.precision == "bf16",
         }
-        return peer(env, model=self.model, rows="rows.npy", arguments=usual | arguments)
+        return peer(env, prefix, model=self.model, rows="rows.npy", arguments=usual | arguments)
 
 
 def llama(width, layers, heads, kv_heads, ffn, vocabulary):
@@ -78,17 +78,24 @@ def throughput(options):
         options.repeats,
         compiled=lambda: steady_rate(work.ours(compile=True)[1]),
         plain=lambda: work.trainer()[1]["tokens_per_s"],
-        eager=lambda: steady_rate(work.ours()[1]),
         tuned=lambda: work.trainer(our_env, torch_compile=True)[1]["tokens_per_s"],
         matmul=lambda: json.loads(harness.run([sys.executable, harness.HERE / "matmul.py"], our_env).out),
     )
     report("Full rows, against Trainer", rates["compiled"], rates["plain"], "tokens/s", at_least=1.4)
-    report("The same without compile", rates["eager"], rates["plain"], "tokens/s", at_least=1)
     report("Against Trainer compiled, with our variables", rates["compiled"], rates["tuned"], "tokens/s", at_least=1)
     flops = [rate * shape_of(work.model).flops_per_token(work.length) / 1e9 for rate in rates["compiled"]]
     for library in rates["matmul"][0]:
         peaks = [one[library] for one in rates["matmul"]]
         report(f"Share of the matrix-product rate of {library}", flops, peaks, "GFLOP/s", at_least=0.8)
+
+
+def uncompiled(options):
+    work = workload()
+    work.write_full_rows()
+    rates = in_turn(
+        options.repeats, ours=lambda: steady_rate(work.ours()[1]), plain=lambda: work.trainer()[1]["tokens_per_s"]
+    )
+    report("Full rows without compile, against Trainer", *rates.values(), "tokens/s", at_least=1)
 
 
 def mixed_lengths(options):
@@ -110,12 +117,12 @@ def peak_memory(options):
     work.write_full_rows()
 
     def ours():
-        done, updates = work.ours()
-        return updates[-1]["memory_gib"] if harness.gpu_name() else done.peak_bytes / 2**30
+        done, updates = work.ours(prefix=harness.MEASURED)
+        return updates[-1]["memory_gib"] if harness.gpu_name() else harness.peak_bytes(done) / 2**30
 
     def theirs():
-        done, figures = work.trainer()
-        return (figures["gpu_bytes"] or done.peak_bytes) / 2**30
+        done, figures = work.trainer(prefix=harness.MEASURED)
+        return (figures["gpu_bytes"] or harness.peak_bytes(done)) / 2**30
 
     peaks = in_turn(options.repeats, ours=ours, theirs=theirs)
     report("Peak memory at a vocabulary of 119,696, against Trainer", *peaks.values(), "GiB", at_most=0.5)

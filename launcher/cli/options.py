@@ -61,9 +61,9 @@ class SettingsCommand(Command):
             if isinstance(param, click.Option)
             for name in param.opts
         }
-        for key in ("data", "eval_data"):
-            if sum(canonical_key(word.partition("=")[0]) == f"__{key}" for word in words) > 1:
-                raise InputError(f"--{key} is given twice.", f"For several sources, write --{key} A,B.")
+        for name in ("data", "eval_data"):
+            if sum(canonical_key(word.partition("=")[0]) == f"__{name}" for word in words) > 1:
+                raise InputError(f"--{name} is given twice.", f"For several sources, write --{name} A,B.")
         awaits_value = ""
         for word in words:
             key = canonical_key(word[2:].partition("=")[0]) if word.startswith("--") else None

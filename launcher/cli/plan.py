@@ -70,7 +70,7 @@ def _describe(report: Json) -> str:
     lines = [
         f"{report['parameters']:,} parameters in {report['precision']} on {gpu['count']} x {gpu['name']}: {verdict}",
         "",
-        f"Memory a GPU, when fullest: {memory['total']:.1f} of {gpu['memory_gib']:.1f} GiB (between {low:.1f} and {high:.1f})",
+        f"Memory a GPU, when fullest: {memory['total']:.1f} of {gpu['memory_gib']:.1f} GiB ({low:.1f} to {high:.1f})",
         f"  [{bar[:edge]:.<{edge}}]{bar[edge:]}",
         columns([(symbol, part, f"{memory[part]:6.1f} GiB") for part, symbol in SYMBOLS.items()], "  "),
         "",

@@ -19,7 +19,7 @@ from launcher.data.tokenise import Recipe, Task, check_broken
 from launcher.data.tokenizer import Tokenizer
 from launcher.data.workers import WAIT_S, OnProgress, exclusively, run_tasks
 from launcher.errors import InputError, LaunchError
-from launcher.storage import FORMAT, digest
+from launcher.storage import FORMAT, Json, digest
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,12 @@ def prepare_data(
     with _writing(cache_dir):
         _build_missing(training + evaluation, tokenizer, on_progress)
     streams = [_stream(request, train) for request in training]
-    held = [_open(request) for request in evaluation]
+    # A source of a few records may have none in the held-out share; the others can still be evaluated on.
+    unheld = [one for one in evaluation if one.layout.is_held_out and not _summary(one)["rows"]]
+    notes += [f"{one.recipe.source.name}: eval_share holds out none of its records." for one in unheld]
+    if unheld and unheld == evaluation:
+        raise InputError(f"eval_share {train.eval_share} holds out no record.", "Raise it, or name --eval_data.")
+    held = [_open(request) for request in evaluation if request not in unheld]
     passes = [min(1.0, (train.eval_rows or rows.rows) / rows.rows) for rows in held]
     identity = [[s.rows.summary["hash"], s.rows.rows, s.rows.tokens, s.weight / streams[0].weight] for s in streams]
     return RunData(
@@ -157,13 +162,16 @@ def _build(request: _Request, on_progress: OnProgress) -> None:
         build_rows(request.prefix, shards, request.layout, lambda: on_progress(1))
 
 
-def _open(request: _Request) -> SourceRows:
-    source, summary = request.recipe.source, whole_summary(request.prefix)
+def _summary(request: _Request) -> Json:
+    summary = whole_summary(request.prefix)
     if not summary:
         raise LaunchError(f"Files vanished from {request.cache}.", "Launch again; they will be rebuilt.")
+    return summary
+
+
+def _open(request: _Request) -> SourceRows:
+    source, summary = request.recipe.source, _summary(request)
     check_broken(summary["broken"], summary["errors"], request.recipe.max_bad_records)
-    if not summary["rows"] and request.layout.is_held_out:
-        raise InputError(f"eval_share {request.layout.held_out} holds out no record of {source.name}.", "Raise it.")
     if not summary["rows"]:
         reasons = [f"{count} {reason}" for reason, count in summary["notes"].items()] + summary["errors"][:1]
         raise InputError(

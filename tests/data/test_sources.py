@@ -256,7 +256,7 @@ def test_a_broken_record_is_located_and_may_be_skipped(name, content, words):
         ("a.csv", "text\n", {}, "it is empty"),
         ("a.jsonl", '{"output": ""}', {}, "1 dropped: no text to learn"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"', {}, r"a\.json:3: not JSON"),
-        ("a.txt.gz", gzip.compress(b"text")[:-6], {}, "cut short"),
+        ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-6], {}, "cut short"),
         ("a.parquet", "text", {}, "damaged"),
         ("a.txt", "обучение на данных".encode("cp1251"), {}, "--data_encoding"),
         ("a.xlsx", b"PK\3\4", {}, "not a text file"),
