@@ -25,6 +25,7 @@ MEASURED = [
     "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]); "
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)",
 ]
+WORTH_A_LINE_S = 5
 _numbers = itertools.count()
 
 
@@ -100,8 +101,13 @@ def steady_rate(updates, warm_up=5):
 
 def in_turn(repeats, **contestants):
     """Each round runs every contestant once, so that a noisy minute hits them alike."""
-    rounds = [{name: measure() for name, measure in contestants.items()} for _ in range(repeats)]
-    return {name: [one[name] for one in rounds] for name in contestants}
+    results = {name: [] for name in contestants}
+    for _, (name, measure) in itertools.product(range(repeats), contestants.items()):
+        began = time.time()
+        results[name].append(measure())
+        if time.time() - began > WORTH_A_LINE_S:
+            print(f"  {name}: {str(results[name][-1])[:100]}, after {time.time() - began:.0f} s", file=sys.stderr)
+    return results
 
 
 def spread(values, digits=2):

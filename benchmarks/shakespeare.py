@@ -10,10 +10,8 @@ from benchmarks.harness import in_turn, launch, peer, report, spread
 PUBLISHED_LOSS, OUR_TARGET = 1.88, 1.75
 LENGTH, BATCH, UPDATES = 64, 12, 2000
 RECIPE = {"batch_size": BATCH, "train_iters": UPDATES, "lr": 1e-3, "warmup_iters": 100, "lr_scheduler": "cosine"}
-QUICK = {"batch_size": 24, "train_iters": 400, "lr": 3e-3, "warmup_iters": 30, "lr_scheduler": "warmupstabledrop"} | {
-    "drop_iters": 0.6,
-    "lr_floor": 0,
-}
+QUICK = {"batch_size": 10, "train_iters": 700, "lr": 2e-3, "adam_beta1": 0.7, "adam_beta2": 0.99}
+QUICK |= {"lr_scheduler": "warmupstabledrop", "warmup_iters": 120, "drop_iters": 0.6, "lr_floor": 0}
 
 
 def split(path):

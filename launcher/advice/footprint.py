@@ -28,4 +28,4 @@ def defers_reduction(parameters: float, shards: int) -> bool:
 
 def loss_chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
     """Tokens whose logits exist at one time. A CPU wants them in its cache; a GPU wants few, large products."""
-    return max(1024, 2**28 // vocabulary) if on_gpu else max(256, 2**23 // vocabulary)
+    return max(1024, 2**28 // vocabulary) if on_gpu else max(256, 2**24 // vocabulary)

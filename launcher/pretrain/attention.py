@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 NAME = "fmlaunch_documents"
 LARGEST_FLASH_HEAD = 256
+KEY_BAND, LONGEST_BANDED = 128, 1024
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,17 @@ def _cpu_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    runs = _runs(bounds, grad, query, key, value, output, log_sum)
-    for_query, for_key, for_value = map(
-        _join, zip(*(kernel(*run, 0.0, True, scale=scale) for run in runs), strict=True)
-    )
+    for_query, for_key, for_value = query.new_zeros(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+    runs = _runs(bounds, grad, query, key, value, output, log_sum, for_query, for_key, for_value)
+    for g, q, k, v, out, sums, for_q, for_k, for_v in runs:
+        # The kernel skips what is masked only 512 keys at a time. Narrower bands spare a third of its work there,
+        # but their sum would round badly in 16 bits.
+        band = KEY_BAND if q.dtype == torch.float32 and q.shape[2] <= LONGEST_BANDED else q.shape[2]
+        for start in range(0, q.shape[2], band):
+            later, own = (slice(None), slice(None), slice(start, None)), (..., slice(start, start + band), slice(None))
+            parts = kernel(g[later], q[later], k[own], v[own], out[later], sums[later], 0.0, True, scale=scale)
+            for_q[later].add_(parts[0])
+            for_k[own], for_v[own] = parts[1:]
     return for_query, for_key, for_value
 
 

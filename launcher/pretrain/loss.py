@@ -43,12 +43,14 @@ def _losses_and_slopes(logits: Tensor, targets: Tensor, softcap: float | None) -
     if softcap:
         squashed = torch.tanh(logits.float() / softcap)
         logits = squashed * softcap
+    below_best = logits.amax(1, keepdim=True).float() - logits.gather(1, targets).float()
     if logits.dtype == torch.float32:
-        log_odds = torch.log_softmax(logits, 1, out=logits)
+        odds = torch.softmax(logits, 1, out=logits)
     else:
-        log_odds = torch.log_softmax(logits, 1, dtype=torch.float32)
-    losses = -log_odds.gather(1, targets)
-    slopes = log_odds.exp_().scatter_(1, targets, torch.expm1(-losses))
+        odds = torch.softmax(logits, 1, dtype=torch.float32)
+    # By way of the likeliest token, since the target's own probability may round to zero.
+    losses = below_best - odds.amax(1, keepdim=True).log()
+    slopes = odds.scatter_(1, targets, torch.expm1(-losses))
     if squashed is not None:
         slopes *= 1 - squashed**2
     return losses.squeeze(1), slopes.to(dtype)

@@ -10,6 +10,7 @@ from launcher.config.entry_args import parse_entry_args
 from launcher.config.settings import SPECS, TRAIN_SPECS
 from launcher.config.training import TrainSettings
 from launcher.errors import LaunchError
+from launcher.pretrain.attention import Documents, attend
 from launcher.pretrain.loss import Head, _fusable, _losses_and_slopes
 from launcher.pretrain.network import Isolation
 from launcher.pretrain.overlap import rouge_and_bleu
@@ -98,6 +99,25 @@ def test_the_chunked_loss_has_autograds_gradients(softcap, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(3 * loss, (hidden, weight)) for loss in (ours, plain)))
     logits = (hidden @ weight.T).detach()
     torch.testing.assert_close(_fusable(logits, targets, softcap), _losses_and_slopes(logits, targets, softcap))
+
+
+def test_a_hopeless_target_has_its_exact_loss():
+    logits = torch.tensor([[500.0, 0.0, -500.0]])
+    losses, slopes = _losses_and_slopes(logits, torch.tensor([2]), None)
+    assert (losses.tolist(), slopes.tolist()) == ([1000.0], [[1.0, 0.0, -1.0]])
+
+
+def test_attention_by_document_has_the_gradients_of_a_masked_row():
+    torch.manual_seed(0)
+    lengths = torch.tensor([300, 300, 5, 128, 1100])
+    tensors = [torch.randn(1, 2, lengths.sum(), 8, requires_grad=True) for _ in range(3)]
+    document = torch.arange(len(lengths)).repeat_interleave(lengths)
+    mask = (document == document.unsqueeze(1)).tril()
+    plain = torch.nn.functional.scaled_dot_product_attention(*tensors, mask).transpose(1, 2)
+    bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    ours = attend(None, *tensors, documents=Documents(bounds, None, 2048))[0]
+    results = [[output, *torch.autograd.grad(output.square().sum(), tensors)] for output in (ours, plain)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
