@@ -84,4 +84,7 @@ def show_end(paths: RunPaths, state: str) -> None:
     rows = [(name, str(path)) for name, path in places if path and path.exists()]
     if state != "finished":
         rows.append(("to go on", command_for("resume", paths)))
-    say(f"Run {paths.run_id} {state}{at}.\n{columns(rows, indent='  ')}", to_stdout=state == "finished")
+    say(
+        f"Run {paths.run_id} {'was lost' if state == 'lost' else state}{at}.\n{columns(rows, indent='  ')}",
+        to_stdout=state == "finished",
+    )

@@ -67,7 +67,8 @@ def sweep_command(
             return status
         listing["jobs"] = jobs = submit_all(to_run, parallel)
         ranking = command_for("status", RunPaths(first.paths.work_dir, name))
-        say(f"Submitted: {', '.join(jobs) or 'nothing'}. To rank the runs: {ranking}", not as_json)
+        submitted = f"Submitted as {', '.join(jobs)}" if jobs else "Nothing is left to submit"
+        say(f"{submitted}. To rank the runs: {ranking}", not as_json)
     if as_json:
         print_json(listing)
     return 0

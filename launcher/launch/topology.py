@@ -64,9 +64,10 @@ def place_nodes(settings: Settings, allocation: Allocation | None, findings: Fin
         settings = _default(settings, "one node", nnodes=1, node_rank=0, master_addr=LOOPBACK)
         settings = _default(settings, "a free port", master_port=launch.master_port or free_port())
     elif launch.node_rank is None or not launch.master_addr:
+        absent = ["--node_rank"] * (launch.node_rank is None) + ["--master_addr"] * (not launch.master_addr)
         findings.problems.append(
             InputError(
-                f"{settings.describe('nnodes')} needs --node_rank and --master_addr on each node.",
+                f"{settings.describe('nnodes')} needs {' and '.join(absent)} on each node.",
                 "Or let fmlaunch start the nodes: --scheduler ssh or slurm.",
             )
         )

@@ -9,7 +9,7 @@ import pytest
 from launcher.cli.main import COMMANDS
 from launcher.config.settings import SPECS
 from tests.support.files import write
-from tests.support.processes import FMLAUNCH, fmlaunch
+from tests.support.processes import FMLAUNCH, fmlaunch, started, wait_for
 from tests.support.training import as_args, losses, paths, small_flags
 
 
@@ -118,6 +118,18 @@ def test_a_local_sweep_uses_disjoint_gpus_ranks_its_runs_and_goes_on(fm, gpus, n
     assert [len(Path(f"gpus-{lr}").read_text().split()) for lr in (5.0, 2.0)] == [2, 1]
     record = json.loads(paths(runs[0]["run_id"]).record.read_text())
     assert record["paths"]["tensorboard"].endswith(f"/{runs[0]['run_id'].removesuffix('-lr_2')}/{runs[0]['run_id']}")
+
+
+def test_stopping_a_sweep_keeps_its_waiting_runs_from_starting(fm):
+    script = "import time\nfrom launcher import progress\nprogress.report(1)\nopen('began', 'a').write('.')\n"
+    script += "while not progress.should_stop():\n    time.sleep(0.05)\n"
+    with started(
+        "sweep", "--entry", write("wait.py", script), "--n_gpus=1", "--model_unique=grid", "--lr=1,2"
+    ) as sweep:
+        wait_for(Path("began").exists)
+        assert fm("stop", "grid", "--json").json == [{"run_id": "grid-lr_1", "state": "stopped"}]
+        assert sweep.wait(30) == 75
+    assert Path("began").read_text() == "."
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,14 @@ def test_evaluation_is_eval_data_else_validation_else_test_else_a_share():
     assert texts(prepared("a.jsonl", eval_share=0.25, seed=1).evaluation) == texts(data.evaluation)
 
 
+def test_a_source_too_small_to_share_is_named_and_the_others_are_evaluated():
+    data = prepared(f"{write_lines('a.jsonl', RECORDS)},{write('b.txt', 'alone')}", eval_share=0.1)
+    assert data.notes == ["b.txt: eval_share holds out none of its records."]
+    assert data.evaluation.tasks == ["a.jsonl"]
+    with pytest.raises(InputError, match="holds out no record"):
+        prepared("b.txt", eval_share=0.1)
+
+
 def test_a_hugging_face_dataset(monkeypatch, tmp_path):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub")
