@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ def empty_folder(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("FMLAUNCH_DEVICE", "cpu")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

@@ -63,6 +63,8 @@ def set_up(entry: EntryArgs) -> Trainer | None:
     if start.checkpoint and train.strict_state_dict:
         check_same_shape(start.checkpoint.manifest["model"], spec.config, start.checkpoint.path)
     model = architecture.build_skeleton(spec, config, train)
+    if getattr(config, "router_aux_loss_coef", 0):
+        world.say("warning: router_aux_loss_coef is not applied, so nothing keeps the experts' loads even.")
     data = _shared_data(train, tokenizer, places["cache_dir"], world)
     if train.only_run_dataloader:
         if world.is_main:

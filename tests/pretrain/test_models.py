@@ -89,7 +89,7 @@ def test_mup_initialisation_and_rates():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_hugging_face_families_match_their_own_loss_and_gradient(family):
+def test_hugging_face_families_match_their_own_loss_and_gradient(family, capsys):
     sizes, packs, chunks = FAMILIES[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes), attn_implementation="eager")
@@ -99,6 +99,7 @@ def test_hugging_face_families_match_their_own_loss_and_gradient(family):
     assert (run.network.isolation is not Isolation.UNPACKED, run.network.head is not None) == (packs, chunks)
     assert (len(batch.document_lengths) > len(batch.row_lengths)) == packs
     assert (run.network.isolation is Isolation.OURS) == packs
+    assert ("router_aux_loss_coef is not applied" in capsys.readouterr().err) == (family == "mixtral")
     loss = reference.loss_by_document(batch, lambda ids: model(ids[None]).logits[0])
     loss.backward()
     run.run()

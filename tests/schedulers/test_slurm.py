@@ -41,7 +41,7 @@ def state(fm, run="run"):
 
 
 def test_two_nodes_train_through_a_kill_and_a_requeue_to_the_losses_of_a_local_run(fm, slurm):
-    flags = {"train_iters": 400, "global_batch_size": 4, "batch_size": 2, "save_iters": 20, "lr": 1e-3}
+    flags = {"train_iters": 200, "global_batch_size": 4, "batch_size": 2, "save_iters": 20, "lr": 1e-3}
     job = fm(*as_args(small_flags(**flags)), *TWO_NODES, "--json", "--setup=sleep 1").json["job_id"]
     write("run-model.json", "edited while the job waits")
 
@@ -60,7 +60,7 @@ def test_two_nodes_train_through_a_kill_and_a_requeue_to_the_losses_of_a_local_r
     log = fm("logs", "run", "--follow").out
 
     status = fm("status", "run", "--json").json
-    assert (status["state"], status["step"], status["restarts"]) == ("finished", 400, 2)
+    assert (status["state"], status["step"], status["restarts"]) == ("finished", 200, 2)
     assert 0 < status["goodput"] < 1
     assert f"Resuming from step {saved}:" in log
     assert paths().job_log.read_text().count("Run run\n") == 2

@@ -3,6 +3,7 @@
 python -m tests.support.memory CASES.json
 """
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -80,6 +81,7 @@ def on_real_tensors(method):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     DeviceMesh.__init__ = on_real_tensors(DeviceMesh.__init__)
     products.prefers_onednn = lambda: False
     chunk_tokens = loss.loss_chunk_tokens
