@@ -34,7 +34,7 @@ class Commands(click.Group):
             return getattr(importlib.import_module(f"launcher.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command")  # type: ignore[no-any-return]
         if ctx.resilient_parsing:
             return None
-        near = closest(cmd_name, COMMANDS)
+        near = "run" if cmd_name in ("train", "launch", "submit") else closest(cmd_name, COMMANDS)
         hint = f"Did you mean {near}?" if near else f"For a config, write --config {cmd_name}."
         raise click.UsageError(f"No command {cmd_name!r}. {hint}", ctx)
 

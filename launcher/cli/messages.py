@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+from launcher.config.locate import BUNDLED
 from launcher.config.settings import SPECS
 from launcher.config.values import as_text
 from launcher.console import columns, say, warn
@@ -38,7 +39,9 @@ def show_plan(plan: LaunchPlan, all_settings: bool = False, dry_run: bool = Fals
                 (
                     key,
                     value_text(given.value),
-                    f"{given.source}: {given.where}" if given.where else given.source,
+                    f"{given.source}: {given.where.replace(f'{BUNDLED}/', 'bundled ')}"
+                    if given.where
+                    else given.source,
                 )
             )
     if rows:

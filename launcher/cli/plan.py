@@ -14,6 +14,7 @@ from launcher.config.units import GIB, duration, size
 from launcher.console import columns, warn
 from launcher.errors import EXIT_FAILED, InputError, LaunchError
 from launcher.hardware.cards import Card, named_card, recognise
+from launcher.launch.notices import likely_slips
 from launcher.launch.plan import LaunchPlan, model_of, plan_for_advice
 from launcher.storage import Json
 
@@ -37,7 +38,7 @@ def plan_command(
     model, train = model_of(plan), plan.trainer
     check_tensor_parallel(model.text_config, train.tp_size)
     setup = setup_for(train, model, batch_layout(train, plan.nnodes * plan.n_gpus), card)
-    for text in (*plan.settings.warnings, *model.warnings):
+    for text in (*plan.settings.warnings, *likely_slips(plan.requested), *model.warnings):
         warn(text)
     if not setup:
         if as_json:

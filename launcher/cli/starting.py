@@ -13,7 +13,7 @@ from launcher.errors import EXIT_STOPPED, InputError, LaunchError, raise_all
 from launcher.launch.command import own_program
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.lease import already_running, node_lease, run_holder
-from launcher.runs.record import make_folders
+from launcher.runs.record import add_event, make_folders
 from launcher.runs.signals import StopWatch
 from launcher.runs.starting import is_finished
 from launcher.schedulers.job import Job
@@ -32,6 +32,8 @@ def start(
     refuse_if_active(plan)
     if plan.start and is_finished(plan.trainer, plan.start):
         say(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
+        if plan.paths.events.exists() and plan.node_rank == 0 and run_state(plan.paths).state != "finished":
+            add_event(plan.paths, "ended", outcome="finished")  # A later launch had failed before it trained.
         if as_json:
             print_json({"run_id": plan.run_id, "job_id": None})
         else:

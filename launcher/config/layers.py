@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.config.jsonfile import Object, is_comment, read_config
 from launcher.config.locate import SITE_DEFAULTS, TRAIN, find_config, missing_config
+from launcher.config.model import brings_own_config
 from launcher.config.sections import read_section
 from launcher.config.settings import FILE, FLAGS, SITE, SPECS, Given, Settings
 from launcher.config.values import canonical_key, likely_typo_of, match_key, parse_value
@@ -78,9 +79,12 @@ def settle_rivals(settings: Settings) -> Settings:
 def _train_config(settings: Settings) -> Path | None:
     name = settings.train.config
     path = find_config(TRAIN, name)
-    own_model = settings.train.pretrained_model or settings.train.model_config_ or not settings.launch.pass_settings
-    if not settings.chosen("config") and own_model and not os.path.exists(f"{TRAIN}/{name}.json"):
-        return None  # The bundled 8b has nothing to say about another model.
+    if not settings.chosen("config"):
+        # 8b has nothing to say about another model. The wrapper, though, applied the folder's own to any FM9G model.
+        pretrained = settings.train.pretrained_model
+        is_foreign = brings_own_config(pretrained) or not settings.launch.pass_settings
+        if is_foreign or ((pretrained or settings.train.model_config_) and not os.path.exists(f"{TRAIN}/{name}.json")):
+            return None
     if path is None:
         raise missing_config(TRAIN, name)
     return path

@@ -31,8 +31,31 @@ def match_key(key: str, known: Iterable[str]) -> str | None:
     return next((name for name in known if name.replace("_", "") == wanted), None)
 
 
+# What transformers, torchrun and Slurm call our settings.
+OTHER_NAMES = {
+    "learning_rate": "lr",
+    "max_steps": "train_iters",
+    "num_train_epochs": "epochs",
+    "warmup_steps": "warmup_iters",
+    "save_steps": "save_iters",
+    "eval_steps": "eval_iters",
+    "logging_steps": "log_iters",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "grad_accum",
+    "gradient_checkpointing": "use_checkpoint",
+    "max_grad_norm": "clip_grad",
+    "model_name_or_path": "pretrained_model",
+    "output_dir": "work_dir",
+    "nproc_per_node": "n_gpus",
+    "gpus_per_node": "n_gpus",
+    "gpu": "gpu_type",
+}
+
+
 def likely_typo_of(key: str, known: Iterable[str]) -> str | None:
     key, known = canonical_key(key), list(known)
+    if OTHER_NAMES.get(key) in known:
+        return OTHER_NAMES[key]
     # Similarity ratios miss swapped letters in very short keys, such as rl for lr.
     swapped = next((name for name in known if len(key) <= 5 and sorted(name) == sorted(key)), None)
     return swapped or closest(key, known, cutoff=0.8)

@@ -1,5 +1,6 @@
-"""Warnings for settings that the user chose but that cannot act, so that none is ignored silently."""
+"""Warnings for settings that the user chose, but that cannot act or hardly mean what was meant."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from launcher.config.settings import SITE, SPECS, TRAIN_SPECS, Settings
@@ -18,6 +19,7 @@ SCHEDULERS_OF = {
 # What the launcher itself uses, whichever script it starts.
 ALWAYS_USED = ("config", "model_unique", "exp_group")
 REACH_OTHER_ENTRY = ("model_config", "weight_decay", "offload")
+MOST_GPUS_A_NODE = 16
 
 
 def idle_settings(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
@@ -29,6 +31,14 @@ def idle_settings(settings: Settings, environ: Mapping[str, str]) -> Iterator[st
             by_reason.setdefault(reason, []).append(key)
     for reason, keys in by_reason.items():
         yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."
+
+
+def likely_slips(settings: Settings) -> Iterator[str]:
+    launch = settings.launch
+    if (launch.n_gpus or 0) > MOST_GPUS_A_NODE and launch.device != "cpu":
+        yield f"{settings.describe('n_gpus')} counts the GPUs of one node; for several nodes set --nnodes."
+    if re.fullmatch(r"\d+:\d+", launch.time):
+        yield f"{settings.describe('time')} means minutes and seconds; for hours write {launch.time}:00."
 
 
 def _why_idle(settings: Settings, key: str) -> str | None:

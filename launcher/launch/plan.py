@@ -17,7 +17,7 @@ from launcher.hardware.host import usable_cores, usable_threads
 from launcher.launch import files, topology
 from launcher.launch.allocation import Allocation, read_allocation
 from launcher.launch.command import node_variables, run_variables, torchrun_command
-from launcher.launch.notices import idle_settings
+from launcher.launch.notices import idle_settings, likely_slips
 from launcher.launch.topology import Findings
 from launcher.runs.ids import derive_run_id
 from launcher.runs.paths import RunPaths
@@ -127,7 +127,7 @@ def make_plan(
         env |= node_variables(settings, detection, usable_cores(), environ)
         if (settings.launch.n_gpus or 1) > usable_threads():
             findings.warnings.append(f"{settings.launch.n_gpus} ranks share {usable_threads()} cores; ask for more.")
-    findings.warnings += idle_settings(settings, environ)
+    findings.warnings += [*idle_settings(settings, environ), *likely_slips(requested)]
 
     start, batch = _start_and_batch(settings, entry_args, paths, findings) if settings.bundled else (None, None)
     if batch:

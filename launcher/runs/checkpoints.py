@@ -74,7 +74,7 @@ def find_checkpoint(folder: Path, step: int | None = None) -> Checkpoint:
         steps = ", ".join(str(step) for step in sorted(checkpoint.step for checkpoint in whole))
         raise InputError(
             f"{folder} has no whole checkpoint" + (f" of step {step}." if step is not None else "."),
-            f"It has steps {steps}." if steps else "Wait for the run's first save.",
+            f"It has steps {steps}." if steps else "It has not saved yet; `fmlaunch status` shows its state.",
         )
     return chosen
 

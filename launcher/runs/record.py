@@ -39,6 +39,18 @@ def record_launch(paths: RunPaths, settings: Settings, plan: Json) -> None:
     write_json(paths.record, record)
 
 
+def restore_record(paths: RunPaths) -> bool:
+    """After a refusal: makes the last launch that trained the run's record again. Returns whether that changed it."""
+    starts = [event["time"] for event in read_lines(paths.trainer_events) if event["event"] == "started"]
+    launches = filter(None, map(read_json, (paths.logs / "launches").glob("*.json")))
+    earlier = [launch for launch in launches if starts and launch["time"] <= starts[-1]]
+    record = max(earlier, key=lambda launch: launch["time"], default=None)
+    if not record or record == read_json(paths.record):
+        return False
+    write_json(paths.record, record)
+    return True
+
+
 def read_record(paths: RunPaths) -> Json:
     record = read_json(paths.record)
     if not record or "given" not in record:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from launcher.console import say
-from launcher.errors import EXIT_FAILED, InputError, LaunchError
+from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, LaunchError
 from launcher.hardware.network import free_port
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.lease import already_running, node_lease
 from launcher.runs.notify import notify
 from launcher.runs.outcome import Diagnosis
-from launcher.runs.record import add_event, make_folders, read_events, record_launch
+from launcher.runs.record import add_event, make_folders, read_events, record_launch, restore_record
 from launcher.runs.signals import StopWatch
 from launcher.schedulers import slurm
 from launcher.storage import read_json, write_text
@@ -116,6 +116,9 @@ class _Node:
             add_event(plan.paths, "ended", **details, job=job, progress=mark, stop=reason, time=at or time.time())
         if decision.diagnosis:
             say(decision.diagnosis.describe())
+        # A forgotten flag must not become what `resume` and `eval` go by.
+        if decision.exit_status == EXIT_BAD_INPUT and restore_record(plan.paths):
+            say("The run keeps the settings that it last trained with.")
         if decision.next == policy.RESTART:
             say(f"Restarting ({used + 1} of {plan.settings.launch.max_restarts} without progress).")
         notify(plan.settings.launch.on_event, plan.paths, details)

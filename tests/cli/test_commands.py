@@ -83,6 +83,34 @@ def test_bad_data_is_bad_input_and_is_not_retried(fm):
     assert fm("status", "run", "--json").json["restarts"] == 0
 
 
+def test_a_refused_relaunch_leaves_the_run_as_it_was(fm, dry):
+    assert fm(*as_args(small_flags(train_iters=2))).status == 0
+    record = paths().record.read_text()
+    refused = fm(*as_args(small_flags(train_iters=3, data=write("other.txt", "other text"))))
+    assert (refused.status, paths().record.read_text()) == (2, record)
+    assert "keeps the settings" in refused.err
+    assert "already finished" in fm("resume", "run").err
+    assert fm("status", "run", "--json").json["state"] == "finished"
+
+
+@pytest.mark.parametrize("flags", [["--pretrained_model=org/model"], ["--entry=own.py", "--pass_settings=0"]])
+def test_init_does_not_bring_8b_upon_another_model(fm, dry, flags):
+    before = dry(*flags)["settings"]
+    fm("init")
+    after = dry(*flags)["settings"]
+    assert [after[key] for key in ("n_gpus", "lr", "max_length")] == [
+        before[key] for key in ("n_gpus", "lr", "max_length")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"), [("--time=24:00", "for hours write 24:00:00"), ("--n_gpus=64", "GPUs of one node")]
+)
+def test_a_likely_slip_is_pointed_out(dry, flag, words):
+    assert words in " ".join(dry("--scheduler=slurm", flag)["warnings"])
+    assert words not in " ".join(dry("--scheduler=slurm", "--time=24:00:00", "--nnodes=8")["warnings"])
+
+
 def test_the_drill_recovers_from_each_fault_bit_for_bit(fm):
     report = fm("drill", "--hang_timeout=4", "--json").json
     assert [(one["fault"], one["same_losses"]) for one in report["faults"] if one["recovery_s"]] == [

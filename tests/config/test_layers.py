@@ -85,6 +85,8 @@ def test_a_pretrained_model_brings_its_config_and_tokenizer(dry):
         ("{}", ["--", "--nonesuch", "1"], ["no argument '--nonesuch'", "--entry"]),
         ("{}", ["--n_gpus=2", "--global_batch_size=3"], ["global_batch_size 3", "multiple of 2"]),
         ('{"pretrain": {\n"lr": 1,\n"train_iter": 5}}', [], ["x.json:3", "Did you mean train_iters"]),
+        ("{}", ["--max_steps", "2"], ["Did you mean --train_iters"]),
+        ('{"pretrain": {"learning_rate": 1e-4}}', [], ["Did you mean lr"]),
         ('{"pretrain": {"rl": 5}}', [], ["Did you mean lr"]),
         ('{"pretrian": {}}', [], ["Did you mean pretrain"]),
         ('{"lr": 1}', [], ['outside "pretrain"']),
