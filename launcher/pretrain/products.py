@@ -1,4 +1,4 @@
-"""fp32 matrix products on AMD CPUs, where torch's usual library, MKL, runs at under half the speed of oneDNN."""
+"""fp32 matrix products on AMD CPUs, where torch's usual library, MKL, is 1.4 to 2 times slower than oneDNN."""
 
 import contextlib
 import functools
