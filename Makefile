@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-kubernetes test-wheel lint bench docs
+.PHONY: install demo test test-slow test-kubernetes test-wheel lint bench docs
 
 install: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/fmlaunch --config tiny
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not kubernetes'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not kubernetes and not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 # Needs kube-apiserver, etcd and kubectl on PATH.
 test-kubernetes: $(INSTALLED)

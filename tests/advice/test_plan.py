@@ -82,7 +82,11 @@ FAKE = [
 ]
 
 
-@pytest.mark.parametrize("cases", [REAL, FAKE[:4], FAKE[4:]], ids=["real tensors", "fake 8b", "fake 2.4b and 70b"])
+@pytest.mark.parametrize(
+    "cases",
+    [REAL, *(pytest.param(cases, marks=pytest.mark.slow) for cases in (FAKE[:4], FAKE[4:]))],
+    ids=["real tensors", "fake 8b", "fake 2.4b and 70b"],
+)
 def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(cases):
     keys = ("ranks", "precision", "batch_size", "max_length", "use_checkpoint")
     requests = [

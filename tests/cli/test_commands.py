@@ -111,6 +111,7 @@ def test_a_likely_slip_is_pointed_out(dry, flag, words):
     assert words not in " ".join(dry("--scheduler=slurm", "--time=24:00:00", "--nnodes=8")["warnings"])
 
 
+@pytest.mark.slow
 def test_the_drill_recovers_from_each_fault_bit_for_bit(fm):
     report = fm("drill", "--hang_timeout=4", "--json").json
     assert [(one["fault"], one["same_losses"]) for one in report["faults"] if one["recovery_s"]] == [
