@@ -56,7 +56,6 @@ def test_two_nodes_train_through_a_kill_and_a_requeue_to_the_losses_of_a_local_r
     wait_for(lambda: slurm.call("squeue", "-hj", job, "-o%T") == "PENDING")
     saved = len(losses())
     assert state(fm) == "queued"
-    slurm.call("scontrol", "update", f"jobid={job}", "StartTime=now")
     log = fm("logs", "run", "--follow").out
 
     status = fm("status", "run", "--json").json
