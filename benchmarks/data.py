@@ -99,8 +99,8 @@ def mapped():
 
 def read():
     from launcher.config.training import TrainSettings
-    from launcher.data.cache import prepare_data
-    from launcher.data.tokenizer import load_tokenizer
+    from launcher.data.prepare import prepare_data
+    from launcher.data.tokenizers.base import load_tokenizer
 
     began, train = time.perf_counter(), TrainSettings(data="large.jsonl", max_length=2048)
     rows = prepare_data(train, load_tokenizer("tokenizer.json"), "data/cache").train

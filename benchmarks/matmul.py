@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from launcher.pretrain.products import suits_onednn, times_transposed
+from launcher.pretrain.model.onednn import suits_onednn, times_transposed
 
 
 def rate(product, left, right):

@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.harness import in_turn, launch, peer, report, steady_rate
-from launcher.advice.shape import shape_of
 from launcher.launch.command import KEEP_FREED_MEMORY
+from launcher.sizing.shape import shape_of
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.data.tokenizer import ByteTokenizer
+from launcher.data.tokenizers.base import ByteTokenizer
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.storage import read_json
 from tests.support import reference

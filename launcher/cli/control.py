@@ -13,7 +13,7 @@ from launcher.cli.options import Command, json_option, named_run, print_json, ru
 from launcher.console import columns, say
 from launcher.errors import InputError
 from launcher.runs import stopping
-from launcher.runs.outcome import exit_status
+from launcher.runs.events import exit_status
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import add_event, read_events, read_record
 from launcher.runs.sweeps import read_sweep

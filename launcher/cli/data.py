@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import click
 
-from launcher.advice.learning_rate import BASE_LR, BASE_TOKENS, advise_lr
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
-from launcher.config.batch import batch_layout
 from launcher.config.layers import resolve
 from launcher.config.locate import DATASET, missing_config
 from launcher.config.model import ModelSpec
+from launcher.config.parallel import batch_layout
 from launcher.config.training import TrainSettings
 from launcher.console import ProgressBar, warn
-from launcher.data.cache import RunData, prepare_data
+from launcher.data.prepare import RunData, prepare_data
 from launcher.data.report import data_report, format_report
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
-from launcher.data.tokenizer_files import check_vocabulary, choose_tokenizer
+from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
+from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
 from launcher.launch.plan import model_of, plan_for_advice
+from launcher.sizing.learning_rate import BASE_LR, BASE_TOKENS, advise_lr
 
 
 @dataclass(frozen=True)

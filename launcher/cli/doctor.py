@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 import click
 
-from launcher.advice.checks import check_plan
-from launcher.advice.health import FAILED, OK, WARNING, Finding, judge_ranks
+from launcher.api.health import FAILED, OK, WARNING, Finding, judge_ranks
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
 from launcher.cli.trials import run_trial, trial_name, trial_plan
 from launcher.config.layers import resolve
 from launcher.config.settings import FILE, Settings
 from launcher.console import columns, say
 from launcher.errors import EXIT_FAILED, LaunchError
+from launcher.launch.checks import check_plan
 from launcher.launch.command import BUNDLED_ENTRY
 from launcher.launch.plan import make_plan
 from launcher.storage import read_json
 
-LINK_TEST = BUNDLED_ENTRY.with_name("link_test.py")
+LINK_TEST = BUNDLED_ENTRY.parent / "distributed" / "link_test.py"
 HANG_TIMEOUT_S, START_TIMEOUT_S = 120, 300
 TIME_LIMIT = "15m"
 

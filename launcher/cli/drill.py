@@ -12,16 +12,16 @@ from launcher.cli.trials import run_trial, trial_name, trial_plan
 from launcher.config.layers import resolve
 from launcher.config.locate import BUNDLED, DATASET, MODEL, TRAIN
 from launcher.config.settings import SPECS
-from launcher.config.units import duration
 from launcher.console import columns, say
 from launcher.errors import EXIT_FAILED, LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.history import kept_updates
+from launcher.runs.metrics import kept_updates
 from launcher.runs.record import read_events
 from launcher.schedulers.states import RunState
 from launcher.storage import Json, read_lines
 from launcher.supervisor.faults import FAULTS, FREEZE, KILL_IN_SAVE, KILL_RANK, PREEMPT, dealt_fault, request_fault
+from launcher.units import duration
 
 USUAL_FAULTS = [KILL_RANK, KILL_IN_SAVE, FREEZE, PREEMPT]
 STEPS_BETWEEN_FAULTS = 30

@@ -8,9 +8,9 @@ import click
 
 from launcher.cli.messages import value_text
 from launcher.cli.options import Command, json_option, print_json
+from launcher.config.fm9g.import_wrapper import Imported, read_wrapper
 from launcher.config.locate import BUNDLED, DATASET, MODEL, SITE_DEFAULTS, TRAIN
 from launcher.config.settings import TRAIN_SPECS
-from launcher.config.wrapper import Imported, read_wrapper
 from launcher.console import columns
 from launcher.errors import InputError
 

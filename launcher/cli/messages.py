@@ -10,9 +10,9 @@ from launcher.console import columns, say, warn
 from launcher.launch.command import quote, shell_line
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.history import latest_update
+from launcher.runs.metrics import latest_update
 from launcher.runs.paths import RunPaths
-from launcher.runs.starting import is_finished
+from launcher.runs.resume import is_finished
 from launcher.storage import Json
 
 # These have lines of their own.

@@ -16,7 +16,7 @@ from launcher.errors import EXIT_FAILED, InputError
 from launcher.launch.command import BUNDLED_ENTRY
 from launcher.launch.plan import plan_for_advice
 from launcher.runs.checkpoints import find_checkpoint
-from launcher.runs.starting import FINAL_MARK
+from launcher.runs.resume import FINAL_MARK
 from launcher.storage import Json
 
 device_option = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")

@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 
 import launcher
-from launcher.advice.checks import check_plan
 from launcher.cli.messages import show_plan
 from launcher.cli.options import Command
 from launcher.cli.starting import enforce_checks, run_attached
@@ -16,10 +15,11 @@ from launcher.console import warn
 from launcher.errors import EXIT_FAILED, EXIT_STOPPED, InputError, LaunchError
 from launcher.hardware.gpus import detect_gpus
 from launcher.launch.allocation import Allocation, read_allocation
+from launcher.launch.checks import check_plan
+from launcher.launch.job import Job
 from launcher.launch.plan import make_plan
 from launcher.runs import stopping
 from launcher.runs.lease import node_lease
-from launcher.schedulers.job import Job
 from launcher.schedulers.ssh import PROBE_MARK, receive_greeting, watch_line
 from launcher.supervisor.node import JobContext, supervise
 

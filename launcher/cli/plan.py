@@ -4,19 +4,19 @@ import os
 
 import click
 
-from launcher.advice.checks import check_tensor_parallel
-from launcher.advice.fit import forecast, setup_for
-from launcher.advice.shape import FAMILIES
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
-from launcher.config.batch import batch_layout
 from launcher.config.layers import resolve
-from launcher.config.units import GIB, duration, size
+from launcher.config.parallel import batch_layout
 from launcher.console import columns, warn
 from launcher.errors import EXIT_FAILED, InputError, LaunchError
-from launcher.hardware.cards import Card, named_card, recognise
-from launcher.launch.notices import likely_slips
+from launcher.hardware.gpu_specs import Card, named_card, recognise
+from launcher.launch.checks import check_tensor_parallel
 from launcher.launch.plan import LaunchPlan, model_of, plan_for_advice
+from launcher.launch.warnings import likely_slips
+from launcher.sizing.fit import forecast, setup_for
+from launcher.sizing.shape import FAMILIES
 from launcher.storage import Json
+from launcher.units import GIB, duration, size
 
 BAR_WIDTH = 60
 SYMBOLS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "logits": "L", "overhead": "+"}

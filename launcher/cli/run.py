@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from launcher.advice.checks import check_plan
 from launcher.cli.messages import show_plan
 from launcher.cli.options import Flags, SettingsCommand, json_option, named_run, print_json, run_argument
 from launcher.config.layers import override, resolve
 from launcher.config.settings import Settings
 from launcher.errors import InputError, raise_all
+from launcher.launch.checks import check_plan
 from launcher.launch.command import shell_line
 from launcher.launch.files import PATH_KEYS
 from launcher.launch.plan import CERTAIN, LaunchPlan, make_plan

@@ -11,12 +11,12 @@ from launcher.cli.options import print_json
 from launcher.console import columns, say, warn
 from launcher.errors import EXIT_STOPPED, InputError, LaunchError, raise_all
 from launcher.launch.command import own_program
+from launcher.launch.job import Job
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.lease import already_running, node_lease, run_holder
 from launcher.runs.record import add_event, make_folders
+from launcher.runs.resume import is_finished
 from launcher.runs.signals import StopWatch
-from launcher.runs.starting import is_finished
-from launcher.schedulers.job import Job
 from launcher.schedulers.states import ACTIVE, run_state
 from launcher.supervisor.addresses import check_port
 from launcher.supervisor.node import own_job, supervise

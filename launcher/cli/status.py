@@ -18,17 +18,17 @@ from launcher.cli.options import (
     work_folder,
 )
 from launcher.config.settings import SPECS
-from launcher.config.units import duration
 from launcher.console import columns, say
-from launcher.runs import history
+from launcher.runs import metrics as history
 from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.events import Diagnosis
 from launcher.runs.ids import list_runs
-from launcher.runs.outcome import Diagnosis
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import read_record
 from launcher.runs.sweeps import read_sweep
 from launcher.schedulers.states import RunState, run_state, run_states
 from launcher.storage import Json, read_json, read_lines
+from launcher.units import duration
 
 CURVE_COLUMNS, CURVE_LINES = 60, 10
 ATTEMPTS_SHOWN = 8

@@ -8,7 +8,6 @@ import time
 
 import click
 
-from launcher.advice.checks import check_plan
 from launcher.cli.messages import command_for, value_text
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
 from launcher.cli.starting import spawn_detached
@@ -18,12 +17,13 @@ from launcher.config.settings import SPECS, Settings
 from launcher.config.values import as_text
 from launcher.console import columns, say, warn
 from launcher.errors import EXIT_FAILED, EXIT_STOPPED, InputError, LaunchError, raise_all
+from launcher.launch.checks import check_plan
 from launcher.launch.plan import CERTAIN, LaunchPlan, make_plan
 from launcher.runs import stopping
 from launcher.runs.ids import run_label, slug
 from launcher.runs.paths import RunPaths
+from launcher.runs.resume import is_finished
 from launcher.runs.signals import StopWatch
-from launcher.runs.starting import is_finished
 from launcher.runs.sweeps import record_sweep
 from launcher.schedulers.arrays import submit_all
 from launcher.schedulers.states import ACTIVE, run_states

@@ -5,11 +5,11 @@ import subprocess
 import time
 from collections.abc import Callable
 
-from launcher.advice.checks import check_plan
 from launcher.cli.control import await_end, stop_run
 from launcher.cli.starting import enforce_checks, spawn_detached
 from launcher.config.layers import override
 from launcher.config.settings import SPECS, Settings
+from launcher.launch.checks import check_plan
 from launcher.launch.plan import LaunchPlan, make_plan
 from launcher.runs.record import read_events
 from launcher.schedulers.states import RunState

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from launcher.config.fields import Frozen, specs_of
-from launcher.config.jsonfile import Object, plain, read_config
-from launcher.config.sections import read_section
+from launcher.config.loose_json import Object, plain, read_config
+from launcher.config.reader import read_section
 from launcher.config.training import TrainSettings
 from launcher.config.values import parse_value
 from launcher.errors import InputError, shorten

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.config.jsonfile import Object, is_comment, read_config
 from launcher.config.locate import SITE_DEFAULTS, TRAIN, find_config, missing_config
+from launcher.config.loose_json import Object, is_comment, read_config
 from launcher.config.model import brings_own_config
-from launcher.config.sections import read_section
+from launcher.config.reader import read_section
 from launcher.config.settings import FILE, FLAGS, SITE, SPECS, Given, Settings
 from launcher.config.values import canonical_key, likely_typo_of, match_key, parse_value
 from launcher.errors import InputError, raise_all, shorten

@@ -9,9 +9,9 @@ from typing import Literal
 from pydantic import Field
 
 from launcher.config.fields import Frozen, specs_of
-from launcher.config.jsonfile import Object, plain, read_config
 from launcher.config.locate import is_hub_name
-from launcher.config.sections import read_section
+from launcher.config.loose_json import Object, plain, read_config
+from launcher.config.reader import read_section
 from launcher.config.settings import build
 from launcher.config.training import TrainSettings
 from launcher.config.values import match_key

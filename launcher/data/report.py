@@ -4,9 +4,9 @@ import itertools
 
 from launcher.config.training import TrainSettings
 from launcher.console import columns
-from launcher.data.cache import RunData
-from launcher.data.mixture import IGNORED, Batch, Mixture
-from launcher.data.tokenizer import Tokenizer
+from launcher.data.prepare import RunData
+from launcher.data.sampling.mixture import IGNORED, Batch, Mixture
+from launcher.data.tokenizers.base import Tokenizer
 from launcher.storage import Json
 
 OPEN, CLOSE = "⟦", "⟧"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from launcher.config.units import GIB
 from launcher.errors import LaunchError
+from launcher.units import GIB
 
 T = TypeVar("T")
 USE_CPU = "To train on the CPU anyway, pass --device cpu."

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from launcher.config.entry_args import Places
 from launcher.config.locate import (
     BUNDLED,
     DATASET,
@@ -16,6 +15,7 @@ from launcher.config.locate import (
 )
 from launcher.config.model import brings_own_config
 from launcher.config.settings import Settings
+from launcher.config.trainer_args import Places
 from launcher.launch.topology import Findings
 from launcher.runs.paths import RunPaths
 

@@ -5,7 +5,7 @@ import math
 import re
 from pathlib import Path
 
-from launcher.config.jsonfile import read_text
+from launcher.config.loose_json import read_text
 from launcher.errors import InputError, shorten
 
 MAX_HOSTS = 100_000

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from launcher.config.batch import BatchLayout, batch_layout
-from launcher.config.entry_args import Places, bundled_args, parse_entry_args, wrapper_args
 from launcher.config.locate import MODEL, is_hub_name, missing_config
 from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.settings import Settings
+from launcher.config.trainer_args import Places, bundled_args, parse_entry_args, wrapper_args
 from launcher.config.training import TrainSettings
 from launcher.errors import InputError, LaunchError
 from launcher.hardware.gpus import Detection, Gpu
@@ -17,11 +17,11 @@ from launcher.hardware.host import usable_cores, usable_threads
 from launcher.launch import files, topology
 from launcher.launch.allocation import Allocation, read_allocation
 from launcher.launch.command import node_variables, run_variables, torchrun_command
-from launcher.launch.notices import idle_settings, likely_slips
 from launcher.launch.topology import Findings
+from launcher.launch.warnings import idle_settings, likely_slips
 from launcher.runs.ids import derive_run_id
 from launcher.runs.paths import RunPaths
-from launcher.runs.starting import Start, changes_since, choose_start
+from launcher.runs.resume import Start, changes_since, choose_start
 from launcher.storage import Json
 
 CERTAIN = "certain"

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 
 from launcher import progress
-from launcher.config.entry_args import parse_entry_args
+from launcher.config.trainer_args import parse_entry_args
 from launcher.console import say
 from launcher.errors import InputError, LaunchError
-from launcher.supervisor.guardian import die_with_parent
+from launcher.supervisor.reaper import die_with_parent
 
 
 def main(args: list[str]) -> int:
@@ -37,7 +37,7 @@ def reporting_errors(work: Callable[[], None]) -> int:
 
 
 def _use_tool(args: list[str]) -> None:
-    from launcher.pretrain.tools import run_tool
+    from launcher.pretrain.tools.main import run_tool
 
     run_tool(args[0], json.loads(args[1]))
 
@@ -51,7 +51,7 @@ def _train(args: list[str]) -> None:
     )
     # The imports make millions of objects that never die; collecting among them costs a tenth of the start.
     gc.disable()
-    from launcher.pretrain.run import run
+    from launcher.pretrain.build import run
 
     gc.freeze()
     gc.enable()

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from launcher.data.mixture import IGNORED, Batch
-from launcher.data.shuffle import positions_within
-from launcher.pretrain import attention
-from launcher.pretrain.architecture import Model
-from launcher.pretrain.attention import Documents
-from launcher.pretrain.loss import Head
-from launcher.pretrain.pace import Stopwatch
-from launcher.pretrain.world import World
+from launcher.data.sampling.mixture import IGNORED, Batch
+from launcher.data.sampling.shuffle import positions_within
+from launcher.pretrain.distributed.context import World
+from launcher.pretrain.metrics.stragglers import Stopwatch
+from launcher.pretrain.model import attention
+from launcher.pretrain.model.attention import Documents
+from launcher.pretrain.model.build import Model
+from launcher.pretrain.model.loss import Head
 
 ROUND_TO = 32
 """Tokens. Fewer shapes mean fewer kernels to choose or build."""

@@ -12,27 +12,27 @@ from typing import Any
 import torch
 
 from launcher import progress
-from launcher.advice.memory import estimate_for
-from launcher.config.batch import BatchLayout
+from launcher.config.parallel import BatchLayout
 from launcher.config.training import TrainSettings
-from launcher.config.units import size
-from launcher.data.cache import RunData
+from launcher.data.prepare import RunData
 from launcher.errors import LaunchError
-from launcher.pretrain.architecture import stored_tensors
-from launcher.pretrain.export import export_live
-from launcher.pretrain.feed import evaluation_batches, feed
-from launcher.pretrain.inspection import parameter_table
-from launcher.pretrain.journal import Journal
+from launcher.pretrain.checkpoint.export import export_live
+from launcher.pretrain.checkpoint.load import with_prefix
+from launcher.pretrain.checkpoint.save import Saver
+from launcher.pretrain.dataloader import evaluation_batches, feed
+from launcher.pretrain.metrics.logger import Journal
+from launcher.pretrain.metrics.parameter_stats import parameter_table
+from launcher.pretrain.metrics.stragglers import PaceWatch
+from launcher.pretrain.model.build import stored_tensors
 from launcher.pretrain.network import Inputs, Network
-from launcher.pretrain.optimizer import Optimizer
-from launcher.pretrain.pace import PaceWatch
-from launcher.pretrain.restoring import with_prefix
-from launcher.pretrain.saving import Saver
-from launcher.pretrain.schedule import Schedule
+from launcher.pretrain.optim.adamw import Optimizer
+from launcher.pretrain.optim.lr_schedule import Schedule
 from launcher.pretrain.update import Result, evaluate, run_update
 from launcher.runs.paths import FINAL
-from launcher.runs.starting import Start, has_final_model
+from launcher.runs.resume import Start, has_final_model
+from launcher.sizing.memory import estimate_for
 from launcher.storage import Json
+from launcher.units import size
 
 # As torch.amp.GradScaler has them.
 FIRST_LOSS_SCALE, SCALE_GROWTH_UPDATES = 2.0**16, 2000

@@ -8,10 +8,10 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from launcher import progress
-from launcher.advice.footprint import defers_reduction
+from launcher.pretrain.distributed.parallelize import seed_generators
 from launcher.pretrain.network import Inputs, Network
-from launcher.pretrain.optimizer import Optimizer
-from launcher.pretrain.parallel import seed_generators
+from launcher.pretrain.optim.adamw import Optimizer
+from launcher.sizing.policy import defers_reduction
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from launcher.errors import InputError
 from launcher.launch.plan import LaunchPlan
-from launcher.schedulers.queue import JobState, Queue, call, job_id_in
+from launcher.schedulers.base import JobState, Queue, call, job_id_in
 from launcher.storage import Json
 
 LABEL = "app.kubernetes.io/managed-by=fmlaunch"

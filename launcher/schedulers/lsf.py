@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from launcher.launch.plan import LaunchPlan
-from launcher.schedulers.queue import JobState, Queue, call, job_id_in
+from launcher.schedulers.base import JobState, Queue, call, job_id_in
 
 STATES = {
     "PEND": "queued",

@@ -10,13 +10,13 @@ from typing import Any
 import jinja2
 
 from launcher.config.locate import BUNDLED
-from launcher.config.units import parse_mebibytes, parse_time_limit
 from launcher.errors import InputError, first_line, shorten
 from launcher.launch.command import own_program, quote, shell_line
+from launcher.launch.job import Job
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.ids import slug
-from launcher.schedulers.job import Job
 from launcher.storage import Json
+from launcher.units import parse_mebibytes, parse_time_limit
 
 # No scheduler reads any of these as a quote, a comment or the end of a value.
 DIRECTIVE_VALUE = r"[A-Za-z0-9_\[(][A-Za-z0-9_.,:@/+=&|*?!\[\]()-]*"

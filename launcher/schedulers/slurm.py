@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.config.units import parse_time_limit
 from launcher.errors import InputError, LaunchError
 from launcher.launch.plan import LaunchPlan
-from launcher.schedulers.queue import JobState, Queue, call, job_id_in, without_parent_job
+from launcher.schedulers.base import JobState, Queue, call, job_id_in, without_parent_job
+from launcher.units import parse_time_limit
 
 STATES = {
     **dict.fromkeys(["PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"], "queued"),

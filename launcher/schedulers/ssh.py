@@ -19,14 +19,14 @@ import launcher
 from launcher.console import say
 from launcher.errors import EXIT_FAILED, EXIT_STOPPED, LaunchError, raise_all
 from launcher.launch.command import shell_line
+from launcher.launch.job import Job
 from launcher.launch.plan import LaunchPlan
 from launcher.launch.topology import ssh_hosts
+from launcher.runs.events import Diagnosis
 from launcher.runs.lease import HEAD, already_running, node_lease
 from launcher.runs.notify import notify
-from launcher.runs.outcome import Diagnosis
 from launcher.runs.record import add_event, make_folders, record_launch
 from launcher.runs.signals import StopWatch
-from launcher.schedulers.job import Job
 from launcher.storage import Json
 
 LINE_TIMEOUT_S = 15

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from launcher.console import warn
 from launcher.errors import EXIT_STOPPED, LaunchError
+from launcher.runs.events import Diagnosis
 from launcher.runs.lease import run_holder
-from launcher.runs.outcome import Diagnosis
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import read_events
+from launcher.schedulers.base import JobState, Queue
 from launcher.schedulers.kubernetes import Kubernetes
 from launcher.schedulers.lsf import Lsf
 from launcher.schedulers.pbs import Pbs
-from launcher.schedulers.queue import JobState, Queue
 from launcher.schedulers.sge import GridEngine
 from launcher.schedulers.slurm import Slurm
 from launcher.storage import Json, read_json

@@ -4,11 +4,11 @@ import time
 from dataclasses import asdict, dataclass
 
 from launcher.errors import LaunchError
+from launcher.launch.job import Job
 from launcher.launch.plan import LaunchPlan
 from launcher.launch.topology import ssh_hosts
-from launcher.runs.outcome import Diagnosis
+from launcher.runs.events import Diagnosis
 from launcher.runs.record import add_event, make_folders, record_launch
-from launcher.schedulers.job import Job
 from launcher.schedulers.rendering import render, template_variables
 from launcher.schedulers.ssh import ssh_command
 from launcher.schedulers.states import QUEUES

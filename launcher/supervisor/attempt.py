@@ -19,15 +19,15 @@ from launcher import progress
 from launcher.console import ProgressBar
 from launcher.launch.plan import LaunchPlan
 from launcher.runs import stopping
-from launcher.runs.outcome import Diagnosis
+from launcher.runs.events import Diagnosis
 from launcher.runs.signals import StopWatch
 from launcher.storage import Json, write_json
-from launcher.supervisor import guardian
+from launcher.supervisor import reaper as guardian
+from launcher.supervisor.coordinator import HANG, Report
 from launcher.supervisor.diagnosis import main_thread_frames, read_failure
 from launcher.supervisor.faults import inject_fault
 from launcher.supervisor.heartbeats import Heartbeats
 from launcher.supervisor.output import Output
-from launcher.supervisor.peers import HANG, Report
 
 TICK_S = 0.1
 PUBLISH_S = 2

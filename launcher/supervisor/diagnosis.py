@@ -4,7 +4,7 @@ import re
 import signal
 from collections import Counter
 
-from launcher.runs.outcome import Diagnosis
+from launcher.runs.events import Diagnosis
 from launcher.storage import Json
 
 # In order: the first that matches a rank's last error names the cause.
@@ -54,7 +54,7 @@ KNOWN_CAUSES = [
     ),
 ]
 RECURRING = r"(ModuleNotFound|Import|Syntax|Indentation)Error|^usage: |can't open file|^Cannot run "
-WAITING = r"torch/distributed/|torch/autograd/|torch/cuda/|launcher/progress\.py|pretrain/world\.py"
+WAITING = r"torch/distributed/|torch/autograd/|torch/cuda/|launcher/progress\.py|pretrain/distributed/context\.py"
 
 
 def read_failure(tail: str, status: int | None, trained: bool) -> Diagnosis:

@@ -11,18 +11,18 @@ from launcher.console import say
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, LaunchError
 from launcher.hardware.network import free_port
 from launcher.launch.plan import LaunchPlan
+from launcher.runs.events import Diagnosis
 from launcher.runs.lease import already_running, node_lease
 from launcher.runs.notify import notify
-from launcher.runs.outcome import Diagnosis
 from launcher.runs.record import add_event, make_folders, read_events, record_launch, restore_record
 from launcher.runs.signals import StopWatch
 from launcher.schedulers import slurm
 from launcher.storage import read_json, write_text
-from launcher.supervisor import policy
+from launcher.supervisor import restart as policy
 from launcher.supervisor.addresses import settle_addresses, with_endpoint
 from launcher.supervisor.attempt import run_attempt
-from launcher.supervisor.peers import Follower, Leader, Report, Verdict
-from launcher.supervisor.policy import Decision
+from launcher.supervisor.coordinator import Follower, Leader, Report, Verdict
+from launcher.supervisor.restart import Decision
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.config.jsonfile import plain, read_config
 from launcher.config.layers import resolve
+from launcher.config.loose_json import plain, read_config
 from launcher.config.settings import SPECS, Settings
-from launcher.config.units import parse_mebibytes, parse_time_limit
 from launcher.config.values import as_text, parse_value
 from launcher.errors import InputError
+from launcher.units import parse_mebibytes, parse_time_limit
 from tests.support.files import write
 
 LOOSE = """// a comment, with "quotes"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.data import tokenise
-from launcher.data.tokenizer import ByteTokenizer, load_tokenizer
+from launcher.data.cache import build as tokenise
+from launcher.data.tokenizers.base import ByteTokenizer, load_tokenizer
 from launcher.errors import InputError
 from tests.support.data import documents, prepared
 from tests.support.files import fm9g_vocab, sentences, write, write_lines
@@ -67,7 +67,7 @@ def test_a_damaged_cache_is_rebuilt(pattern):
 
 
 def test_an_error_in_a_later_part_has_its_line_in_the_whole_file(monkeypatch):
-    monkeypatch.setattr("launcher.data.parts.SMALLEST_PART", 100)
+    monkeypatch.setattr("launcher.data.sources.parts.SMALLEST_PART", 100)
     write_lines("a.jsonl", [{"text": text} if n != 76 else {} for n, text in enumerate(sentences(100))])
     with pytest.raises(InputError, match=r"a\.jsonl:77: "):
         prepared("a.jsonl")

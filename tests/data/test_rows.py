@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.data.mixture import IGNORED
-from launcher.data.shuffle import permute
+from launcher.data.sampling.mixture import IGNORED
+from launcher.data.sampling.shuffle import permute
 from tests.support.data import documents, one_epoch, prepared, summary
 from tests.support.files import sentences, write, write_lines
 
@@ -62,7 +62,7 @@ LENGTHS = {
 
 @pytest.mark.parametrize("kind", LENGTHS)
 def test_rows_are_97_percent_real_tokens_and_hold_every_target_once(kind, monkeypatch):
-    monkeypatch.setattr("launcher.data.packing.SMALLEST_BUCKET", 1)
+    monkeypatch.setattr("launcher.data.sampling.packing.SMALLEST_BUCKET", 1)
     dice, (prompt, length) = random.Random(1), LENGTHS[kind]
     records = [{"input": random_text(dice, prompt), "output": random_text(dice, length(dice))} for _ in range(4000)]
     rows = one_epoch(prepared(write_lines("a.jsonl", records), max_length=512).train)

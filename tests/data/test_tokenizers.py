@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from launcher.data.tokenizer import load_tokenizer, vocab_tokenizer
-from launcher.data.tokenizer_files import choose_tokenizer, read_vocab, tokenizer_size
+from launcher.data.tokenizers.base import load_tokenizer, vocab_tokenizer
+from launcher.data.tokenizers.locate import choose_tokenizer, read_vocab, tokenizer_size
 from launcher.errors import InputError
 from tests.support.data import documents, one_epoch, prepared
 from tests.support.files import fm9g_vocab, sentences, write, write_lines

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from launcher.hardware import host
-from launcher.hardware.cards import named_card, recognise
+from launcher.hardware.gpu_specs import named_card, recognise
 from tests.support.files import write
 from tests.support.processes import fmlaunch
 

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from launcher.hardware.gpus import _read_machine, apply_mask, detect_gpus
-from launcher.pretrain.attention import Documents, attend
+from launcher.pretrain.model.attention import Documents, attend
 from tests.support.files import read_lines
 from tests.support.processes import fmlaunch
 from tests.support.training import as_args, losses, paths, small_flags, train, train_on_ranks, trainer

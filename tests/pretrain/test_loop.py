@@ -6,18 +6,18 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from launcher.config.entry_args import parse_entry_args
 from launcher.config.settings import SPECS, TRAIN_SPECS
+from launcher.config.trainer_args import parse_entry_args
 from launcher.config.training import TrainSettings
 from launcher.errors import LaunchError
-from launcher.pretrain.attention import Documents, attend
-from launcher.pretrain.loss import Head, _fusable, _losses_and_slopes
+from launcher.pretrain.distributed.context import World
+from launcher.pretrain.metrics.stragglers import PaceWatch, Stopwatch
+from launcher.pretrain.model.attention import Documents, attend
+from launcher.pretrain.model.loss import Head, _fusable, _losses_and_slopes
 from launcher.pretrain.network import Isolation
-from launcher.pretrain.overlap import rouge_and_bleu
-from launcher.pretrain.pace import PaceWatch, Stopwatch
-from launcher.pretrain.schedule import Schedule
-from launcher.pretrain.tools import tool_result
-from launcher.pretrain.world import World
+from launcher.pretrain.optim.lr_schedule import Schedule
+from launcher.pretrain.tools.main import tool_result
+from launcher.pretrain.tools.text_metrics import rouge_and_bleu
 from tests.support import reference
 from tests.support.files import ROOT, pairs, read_lines, sentences, write, write_lines
 from tests.support.training import entry_args, evaluations, losses, paths, train, trainer
@@ -89,7 +89,7 @@ def test_updates_equal_a_plain_torch_loop(decay_norms):
 
 @pytest.mark.parametrize("softcap", [None, 3.0])
 def test_the_chunked_loss_has_autograds_gradients(softcap, monkeypatch):
-    monkeypatch.setattr("launcher.pretrain.loss.loss_chunk_tokens", lambda *_: 4)
+    monkeypatch.setattr("launcher.pretrain.model.loss.loss_chunk_tokens", lambda *_: 4)
     torch.manual_seed(0)
     hidden, weight, targets = torch.randn(10, 6).requires_grad_(), torch.randn(20, 6).requires_grad_(), torch.arange(10)
     head = Head(0.5, softcap)

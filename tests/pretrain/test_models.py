@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from launcher.errors import InputError
 from launcher.pretrain.network import Isolation
-from launcher.pretrain.tools import tool_result
+from launcher.pretrain.tools.main import tool_result
 from tests.support import reference
 from tests.support.files import sentences, write
 from tests.support.training import MODEL, evaluations, losses, paths, train, trainer
@@ -212,7 +212,7 @@ def test_a_pickle_that_would_run_code_is_not_loaded():
 
 def test_a_large_export_is_split_into_files(monkeypatch):
     train(train_iters=4, save_iters=2)
-    monkeypatch.setattr("launcher.pretrain.export.FILE_PARAMETERS", 10_000)
+    monkeypatch.setattr("launcher.pretrain.checkpoint.export.FILE_PARAMETERS", 10_000)
     split = export(step=4)
     assert len(set(json.loads((split / "model.safetensors.index.json").read_text())["weight_map"].values())) > 2
     whole, parts, earlier = (AutoModelForCausalLM.from_pretrained(f) for f in (paths().final, split, export(step=2)))

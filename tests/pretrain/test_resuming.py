@@ -168,9 +168,9 @@ def test_the_files_of_format_1_still_open(fm):
     plan = fm("resume", "old", "--train_iters", 4, "--dry-run", "--json").json
     assert "Resuming from step 2" in plan["start"]
 
-    from launcher.config.entry_args import parse_entry_args
-    from launcher.data.rows import SourceRows, whole_summary
-    from launcher.pretrain.run import run
+    from launcher.config.trainer_args import parse_entry_args
+    from launcher.data.cache.index import SourceRows, whole_summary
+    from launcher.pretrain.build import run
 
     (index,) = (path.with_suffix("") for path in paths().logs.parents[2].glob("cache/v1/rows/*.json"))
     stored_row = SourceRows("old", index, whole_summary(index)).read(0)

@@ -12,7 +12,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.schedulers.job import Job
+from launcher.launch.job import Job
 from tests.support.files import write
 from tests.support.scripts import lives, script
 

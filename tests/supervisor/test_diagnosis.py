@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.runs.outcome import Diagnosis
+from launcher.runs.events import Diagnosis
 from launcher.schedulers.slurm import last_words
 from launcher.supervisor.diagnosis import blame, blame_hang, read_failure
 

@@ -1,7 +1,7 @@
 from launcher.config.training import TrainSettings
-from launcher.data.cache import prepare_data
+from launcher.data.prepare import prepare_data
 from launcher.data.report import marked_text
-from launcher.data.tokenizer import ByteTokenizer
+from launcher.data.tokenizers.base import ByteTokenizer
 from tests.support.files import write
 
 BYTES = ByteTokenizer()

@@ -16,17 +16,20 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from launcher.advice.memory import Setup, estimate
-from launcher.advice.shape import shape_of
-from launcher.config.batch import batch_layout
 from launcher.config.model import load_model_spec
+from launcher.config.parallel import batch_layout
 from launcher.config.training import TrainSettings
-from launcher.data.mixture import Batch
-from launcher.pretrain import architecture, loss, products, update
+from launcher.data.sampling.mixture import Batch
+from launcher.pretrain import update
+from launcher.pretrain.distributed.context import World
+from launcher.pretrain.distributed.parallelize import materialise, speed_up
+from launcher.pretrain.model import build as architecture
+from launcher.pretrain.model import loss
+from launcher.pretrain.model import onednn as products
 from launcher.pretrain.network import Isolation, Network
-from launcher.pretrain.optimizer import Optimizer, local
-from launcher.pretrain.parallel import materialise, speed_up
-from launcher.pretrain.world import World
+from launcher.pretrain.optim.adamw import Optimizer, local
+from launcher.sizing.memory import Setup, estimate
+from launcher.sizing.shape import shape_of
 
 
 class StorageTracker(MemTracker):

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from launcher.config.entry_args import parse_entry_args
 from launcher.config.layers import resolve
+from launcher.config.trainer_args import parse_entry_args
 from launcher.launch.command import own_program
 from launcher.launch.plan import make_plan
-from launcher.runs.history import kept_updates
+from launcher.runs.metrics import kept_updates
 from launcher.runs.paths import RunPaths
 from tests.support.files import ROOT, pairs, read_lines, write, write_lines
 
@@ -47,7 +47,7 @@ def entry_args(run="run", model=None, **flags):
 
 
 def trainer(run="run", model=None, **flags):
-    from launcher.pretrain.run import set_up
+    from launcher.pretrain.build import set_up
 
     return set_up(parse_entry_args(entry_args(run, model, **flags)))
 
@@ -96,7 +96,7 @@ def _delay_shards():
 
 
 if __name__ == "__main__":
-    from launcher.pretrain.run import run
+    from launcher.pretrain.build import run
 
     _delay_shards()
     for args in json.loads(Path(sys.argv[1]).read_text()):

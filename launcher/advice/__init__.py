@@ -1,1 +1,0 @@
-"""What can be known before a launch: checks, memory fit, learning rate."""

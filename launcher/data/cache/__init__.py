@@ -1,0 +1,1 @@
+"""The token cache: shards of tokens, and the index of each source's rows."""

@@ -1,0 +1,1 @@
+"""From records' tokens to the rows of each step."""

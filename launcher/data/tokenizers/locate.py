@@ -1,0 +1,104 @@
+"""Which tokenizer a launch means, and its size, found quickly and without transformers."""
+
+import json
+import os
+from pathlib import Path
+
+from launcher.config.locate import is_hub_name
+from launcher.config.model import cached_hub_file
+from launcher.config.settings import SPECS
+from launcher.config.trainer_args import VOCAB
+from launcher.errors import InputError, first_line
+
+BYTES, BYTE_VOCABULARY = "bytes", 259
+KINDS = "vocab.txt, a SentencePiece .model, tokenizer.json, a Hugging Face name or folder, or `bytes`"
+
+
+def choose_tokenizer(name: str, model_vocabulary: int | None, vocab: str = VOCAB) -> str:
+    """`name` is tokenizer_path. The old 8B trainer read `vocab` in its place, so that is a candidate too."""
+    if name == BYTES or is_hub_name(name):
+        candidates = [name]
+    else:
+        candidates = [_within(path) for path in dict.fromkeys([name, vocab]) if os.path.exists(path)]
+    if not candidates:
+        raise InputError(
+            f"There is no tokenizer at {name}" + (f" or {vocab}." if name != vocab else "."),
+            f"Put one there, or name it with --tokenizer_path: {KINDS}.",
+        )
+    sizes = {path: tokenizer_size(path) for path in candidates}
+    fitting = [path for path in candidates if sizes[path] == model_vocabulary]
+    named = name != SPECS["tokenizer_path"].default
+    if not fitting and ((len(candidates) > 1 and not named) or (named and candidates == [vocab] != [name])):
+        found = " and ".join(f"{path} has {size} ids" for path, size in sizes.items())
+        problem = f"{found}, but the model has {model_vocabulary}"
+        raise InputError(f"{problem}{f'; {name} does not exist' * named}.", "Name one with --tokenizer_path.")
+    chosen = (fitting or candidates)[0]
+    check_vocabulary(chosen, sizes[chosen], model_vocabulary)
+    return chosen
+
+
+def check_vocabulary(name: str, size: int | None, model_vocabulary: int | None) -> None:
+    if size and model_vocabulary and size > model_vocabulary:
+        raise InputError(
+            f"The tokenizer {name} has {size} ids, but the model's vocab_size is {model_vocabulary}.",
+            f"Use the model's own tokenizer, or set vocab_size to at least {size}.",
+        )
+
+
+def _within(path: str) -> str:
+    """A Hugging Face folder stays one; any other folder stands for the tokenizer file in it."""
+    folder = path if os.path.isdir(path) else os.path.dirname(path) or "."
+    describable = os.path.isdir(path) or os.path.basename(path) == "tokenizer.json"
+    if describable and os.path.isfile(os.path.join(folder, "tokenizer_config.json")):
+        return folder
+    if not os.path.isdir(path):
+        return path
+    files = [os.path.join(path, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json")]
+    found = next(filter(os.path.isfile, files), None)
+    if not found:
+        raise InputError(f"{path} holds no tokenizer.", f"Name one with --tokenizer_path: {KINDS}.")
+    return path if found.endswith("vocab.json") else found
+
+
+def tokenizer_size(name: str) -> int | None:
+    """One more than the highest id. None where only transformers could tell."""
+    if name == BYTES:
+        return BYTE_VOCABULARY
+    path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
+    if not os.path.exists(name):
+        path = cached_hub_file(name, "tokenizer.json") or path
+    if not path.is_file():
+        return None
+    if path.suffix == ".txt":
+        return len(read_vocab(path))
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+            vocab = content["model"]["vocab"]
+            ids = vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1]
+            return int(max([*ids, *(token["id"] for token in content.get("added_tokens", []))])) + 1
+        import sentencepiece
+
+        return int(sentencepiece.SentencePieceProcessor(model_file=name).get_piece_size())
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError):
+        raise InputError(f"{path} is not a tokenizer.", f"It may be {KINDS}.") from None
+
+
+def read_vocab(path: Path) -> list[str]:
+    """FM9G's vocab.txt: a JSON string a line."""
+    hint = "FM9G's vocab.txt is UTF-8, with one JSON string a line. For another kind, name its Hugging Face folder."
+    try:
+        lines = path.read_bytes().decode("utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}", hint) from None
+    tokens = []
+    for number, line in enumerate(lines, 1):
+        if line := line.strip():
+            try:
+                token, end = json.decoder.scanstring(line, 1, False)  # type: ignore[attr-defined]
+            except ValueError:
+                end = 0
+            if line[0] != '"' or end != len(line):
+                raise InputError(f"{path}:{number} is not a JSON string.", hint)
+            tokens.append(token)
+    return tokens

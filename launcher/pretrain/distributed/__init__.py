@@ -1,0 +1,1 @@
+"""The process groups, and how a model is spread over them."""

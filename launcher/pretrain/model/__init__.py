@@ -1,0 +1,1 @@
+"""Building a model, loading its weights, and the kernels that run it."""

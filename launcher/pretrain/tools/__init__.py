@@ -1,0 +1,1 @@
+"""What `export`, `generate` and `eval` run in a subprocess."""

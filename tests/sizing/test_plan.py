@@ -1,0 +1,148 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from launcher.sizing.shape import FAMILIES, shape_of
+from tests.support.files import ROOT, write
+
+KEYS = (
+    "vocab_size",
+    "dim_model",
+    "dim_ff",
+    "num_layers",
+    "num_heads",
+    "num_kv_heads",
+    "dim_head",
+    "tie_lm_head",
+    "qkv_bias",
+)
+FM9G = {
+    "4b": dict(zip(KEYS, (73448, 2560, 6400, 62, 40, 4, 64, True, False), strict=True)),
+    "7b": dict(zip(KEYS, (73448, 3584, 18944, 28, 28, 28, 128, False, True), strict=True)),
+    "70b": dict(zip(KEYS, (73448, 8192, 29568, 80, 64, 64, 128, False, True), strict=True)),
+    "small": dict(zip(KEYS, (8000, 256, 704, 4, 4, 4, 64, False, False), strict=True)),
+    "tied": dict(zip(KEYS, (30000, 128, 512, 6, 8, 2, 32, True, False), strict=True)),
+    "llama-3.1-8b": dict(zip(KEYS, (128256, 4096, 14336, 32, 32, 8, 128, False, False), strict=True)),
+}
+
+
+def model_file(name):
+    return str(write(f"{name}.json", FM9G[name]) if name in FM9G else ROOT / "model_configs" / f"{name}.json")
+
+
+@pytest.fixture
+def plan(fm):
+    return lambda *flags: fm("plan", "--json", "--gpu=H100", *flags).json
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("8b", 8_765_444_096),
+        ("2.4b", 2_724_880_896),
+        ("4b", 4_129_681_920),
+        ("7b", 7_668_831_744),
+        ("70b", 80_814_546_944),
+    ],
+)
+def test_parameter_counts_of_the_fm9g_models(plan, name, count):
+    assert plan("--model_config", model_file(name))["parameters"] == count
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("extra", [{}, {"attention_bias": True, "num_key_value_heads": 8, "tie_word_embeddings": True}])
+def test_parameter_counts_equal_transformers(family, extra):
+    sizes = {"vocab_size": 200_000, "hidden_size": 512, "intermediate_size": 96, "num_hidden_layers": 4} | extra
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_attention_heads=32, **sizes))
+    assert shape_of({"model_type": family, "num_attention_heads": 32, **sizes}).parameters == model.num_parameters()
+
+
+# Model, ranks, precision, rows, length, recomputation, and any more settings.
+REAL = [
+    ("small", 1, "fp32", 4, 512, False, {}),
+    ("small", 1, "fp32", 2, 1024, True, {"grad_accum": 2}),
+    ("tied", 1, "fp32", 8, 128, False, {}),
+    ("tied", 4, "fp32", 2, 256, True, {"grad_accum": 2}),
+    ("small", 4, "fp32", 4, 256, False, {"tp_size": 2}),
+]
+FAKE = [
+    ("8b", 8, "bf16", 1, 4096, True, {}),
+    ("8b", 8, "bf16", 1, 8192, False, {}),
+    ("8b", 1024, "bf16", 2, 4096, True, {"replicas": 16}),
+    ("8b", 16, "bf16", 4, 4096, False, {"tp_size": 4}),
+    ("2.4b", 1, "bf16", 2, 2048, True, {"grad_accum": 2}),
+    ("70b", 8, "bf16", 1, 1024, False, {}),
+    ("70b", 1024, "bf16", 2, 8192, True, {"tp_size": 8}),
+]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [REAL, *(pytest.param(cases, marks=pytest.mark.slow) for cases in (FAKE[:4], FAKE[4:]))],
+    ids=["real tensors", "fake 8b", "fake 2.4b and 70b"],
+)
+def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(cases):
+    keys = ("ranks", "precision", "batch_size", "max_length", "use_checkpoint")
+    requests = [
+        {"model_config_": model_file(name), "fake": cases is not REAL, **dict(zip(keys, sizes, strict=True)), **more}
+        for name, *sizes, more in cases
+    ]
+    command = [sys.executable, "-m", "tests.support.memory", write("cases.json", requests)]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
+    results = list(map(json.loads, output.splitlines()))
+    for case, (peak, expected) in zip(cases, results, strict=True):
+        print(f"{case}: tracked {peak / 2**30:.3f} GiB, estimated {expected / peak:.1%} of that")
+    assert [expected for _, expected in results] == pytest.approx([peak for peak, _ in results], rel=0.1)
+
+
+def test_sharding_saves_what_torchtitan_reports_for_llama_8b(plan):
+    flags = [
+        "--model_config",
+        model_file("llama-3.1-8b"),
+        "--n_gpus=8",
+        "--batch_size=2",
+        "--max_length=8192",
+        "--offload=0",
+    ]
+    few, many = (plan(*flags, f"--nnodes={nodes}")["memory_gib"]["total"] for nodes in (1, 16))
+    assert few - many == pytest.approx(15.2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--gpu=A100-40", "--batch_size=8", "--use_checkpoint=0"], ["--gpu=24", "--offload=0", "--grad_accum=16"]]
+)
+def test_each_suggestion_fits_when_pasted_and_keeps_the_global_batch(plan, fm, flags):
+    before = plan("--config=8b", *flags)
+    assert not before["fits"]
+    assert before["suggestions"]
+    for suggestion in before["suggestions"]:
+        after = plan("--config=8b", *flags, *suggestion["flags"].split())
+        assert (after["fits"], after["global_batch_size"]) == (True, before["global_batch_size"])
+    shown = fm("plan", "--config=8b", *flags)
+    assert shown.status == 1
+    assert before["suggestions"][0]["flags"] in shown.out
+
+
+def test_costs(plan):
+    report = plan("--config=8b", "--nnodes=8", "--mfu=0.5", "--save_total_limit=2")
+    memory, parameters = report["memory_gib"], report["parameters"]
+    assert memory.pop("total") == pytest.approx(sum(memory.values()))
+    assert report["tokens"] == 20000 * 64 * 4096
+    assert report["gpu_hours"] == pytest.approx(6 * parameters * report["tokens"] / 989e12 / 0.5 / 3600, rel=0.05)
+    assert report["disk_gib"] == pytest.approx((3 * 12 + 2) * parameters / 2**30)
+    assert plan("--config=8b", "--n_gpus=1")["host_memory_gib"] == pytest.approx(16 * parameters / 2**30)
+    assert plan("--config=8b", "--nnodes=8", "--node_mtbf_days=25")["save_interval_s"] == pytest.approx(
+        report["save_interval_s"] / 2
+    )
+
+
+def test_plan_says_when_it_cannot_judge_and_takes_the_detected_card(fm, gpus):
+    assert "Cannot judge" in fm("plan", "--model_config", write("m.json", {"model_type": "mamba"})).err
+    assert "on 8 x NVIDIA A100-SXM4-80GB: fits" in fm("plan", "--config=8b").out
+    assert "H200" in fm("plan", "--gpu=Z9").err
