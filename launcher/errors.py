@@ -3,20 +3,56 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from launcher.strenum import StrEnum
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
 
 
+class FailureKind(StrEnum):
+    """Why a run failed. The texts are stored in its events, and shown as a diagnosis's `kind`."""
+
+    INPUT = "input"
+    CHECK = "check"
+    """A node failed the checks before a launch."""
+    SCHEDULER = "scheduler"
+    """The scheduler refused the job."""
+    SCRIPT = "script"
+    """The job's script ended before fmlaunch started."""
+    GPU_MEMORY = "gpu_memory"
+    HOST_MEMORY = "host_memory"
+    GPU_FAULT = "gpu_fault"
+    DISK = "disk"
+    SAVE = "save"
+    PORT = "port"
+    NETWORK = "network"
+    NON_FINITE = "non_finite"
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    KILLED = "killed"
+    HANG = "hang"
+    NODE = "node"
+    LOST = "lost"
+    ERROR = "error"
+    """fmlaunch raised an error of no other kind."""
+    UNKNOWN = "unknown"
+
+
 class LaunchError(Exception):
-    """Something went wrong that the user can act on; `hint` is the way out."""
+    """Something went wrong that the user can act on. `message` says what, and `hint` is the way out."""
 
     exit_status = EXIT_FAILED
+    default_kind = FailureKind.ERROR
 
-    def __init__(self, message: str, hint: str = "", kind: str = "error", may_pass: bool = False) -> None:
-        """`kind` names the cause in a diagnosis; `may_pass` is whether a restart could help."""
-        super().__init__(message, hint, kind, may_pass)
-        self.message, self.hint, self.kind, self.may_pass = message, hint, kind, may_pass
+    def __init__(self, message: str, hint: str = "", kind: FailureKind | None = None, retryable: bool = False) -> None:
+        """`retryable` is whether a restart could help."""
+        # All of them, so that the error survives pickling on its way to another rank or process.
+        super().__init__(message, hint, kind, retryable)
+        self.message = message
+        self.hint = hint
+        self.kind = kind or self.default_kind
+        self.retryable = retryable
 
     def __str__(self) -> str:
         return f"{self.message}\n  {self.hint}" if self.hint else self.message
@@ -26,6 +62,7 @@ class InputError(LaunchError):
     """A flag, a config or a data file is wrong. Trying again cannot help."""
 
     exit_status = EXIT_BAD_INPUT
+    default_kind = FailureKind.INPUT
 
 
 def raise_all(problems: Sequence[LaunchError]) -> None:
@@ -38,6 +75,7 @@ def raise_all(problems: Sequence[LaunchError]) -> None:
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known word that `word` most likely misspells."""
     matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 

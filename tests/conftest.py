@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import HealthCheck, settings
 
+from launcher import console
 from launcher.cli.main import invoke
 from tests.support import nvml
 
@@ -28,6 +29,12 @@ def empty_folder(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("FMLAUNCH_DEVICE", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def printed_messages():
+    with console.attached():
+        yield
 
 
 def pytest_collection_finish():

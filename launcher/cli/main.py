@@ -10,6 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import launcher
+from launcher import console
 from launcher.console import say
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, LaunchError, closest
 
@@ -64,6 +65,11 @@ def fmlaunch() -> None:
 
 
 def invoke(args: list[str]) -> int:
+    with console.attached():
+        return _invoke(args)
+
+
+def _invoke(args: list[str]) -> int:
     try:
         return int(fmlaunch.main(args, "fmlaunch", standalone_mode=False) or 0)
     except LaunchError as error:
@@ -90,6 +96,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Collecting among the objects of imports, as they are made and again at exit, is a fifth of a dry run.
     gc.set_threshold(200_000)
+    console.attach()
     status = invoke(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -12,7 +12,7 @@ from launcher.config.locate import is_hub_name
 from launcher.config.model import check_same_shape, load_model_spec
 from launcher.data.sources.files import check_source
 from launcher.data.tokenizers.locate import choose_tokenizer
-from launcher.errors import InputError, LaunchError
+from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.hardware.gpu_specs import Card
 from launcher.hardware.host import usable_memory
 from launcher.launch.plan import CERTAIN, LaunchPlan
@@ -48,7 +48,7 @@ def check_tensor_parallel(config: Json, tp_size: int) -> None:
 
 
 @contextlib.contextmanager
-def _noting(found: Findings, kind: str | None = None) -> Iterator[None]:
+def _noting(found: Findings, kind: FailureKind | None = None) -> Iterator[None]:
     try:
         yield
     except LaunchError as problem:

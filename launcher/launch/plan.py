@@ -11,7 +11,7 @@ from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.settings import Settings
 from launcher.config.trainer_args import Places, bundled_args, parse_entry_args, wrapper_args
 from launcher.config.training import TrainSettings
-from launcher.errors import InputError, LaunchError
+from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.hardware.gpus import Detection, Gpu
 from launcher.hardware.host import usable_cores, usable_threads
 from launcher.launch import files, topology
@@ -24,7 +24,7 @@ from launcher.runs.paths import RunPaths
 from launcher.runs.resume import Start, changes_since, choose_start
 from launcher.storage import Json
 
-CERTAIN = "certain"
+CERTAIN = FailureKind.CHECK
 """The kind of a problem that even a dry run refuses."""
 NOAM_WARMUP = 100
 """ModelScope's, whose users ask for this schedule."""

@@ -2,16 +2,18 @@
 
 import gc
 import json
+import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
 
-from launcher import progress
+from launcher import console, progress
 from launcher.config.trainer_args import parse_entry_args
-from launcher.console import say
-from launcher.errors import InputError, LaunchError
-from launcher.supervisor.reaper import die_with_parent
+from launcher.errors import LaunchError
+from launcher.process import die_with_parent
+
+logger = logging.getLogger(__name__)
 
 
 def main(args: list[str]) -> int:
@@ -23,12 +25,12 @@ def main(args: list[str]) -> int:
 
 def reporting_errors(work: Callable[[], None]) -> int:
     """Returns the exit status, having told the supervisor of any error that has a plain cause."""
+    console.attach(tag_levels=progress.CONTROL_VARIABLE in os.environ)
     try:
         work()
     except LaunchError as error:
-        kind = "input" if isinstance(error, InputError) else error.kind
-        account = {"kind": kind, "cause": error.message, "hint": error.hint, "retry": error.may_pass}
-        say(f"error: {error}".replace("\n", "\nerror: " if progress.CONTROL_VARIABLE in os.environ else "\n"))
+        account = {"kind": error.kind, "cause": error.message, "hint": error.hint, "retry": error.retryable}
+        logger.error(str(error))
         progress.report(phase=progress.FAILED, error=account)
         return error.exit_status
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import os
 import signal
@@ -14,8 +15,9 @@ import torch
 from launcher import progress
 from launcher.config.parallel import BatchLayout
 from launcher.config.training import TrainSettings
+from launcher.console import ROUTINE
 from launcher.data.prepare import RunData
-from launcher.errors import LaunchError
+from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.checkpoint.export import export_live
 from launcher.pretrain.checkpoint.load import with_prefix
 from launcher.pretrain.checkpoint.save import Saver
@@ -33,6 +35,8 @@ from launcher.runs.resume import Start, has_final_model
 from launcher.sizing.memory import estimate_for
 from launcher.storage import Json
 from launcher.units import size
+
+logger = logging.getLogger(__name__)
 
 # As torch.amp.GradScaler has them.
 FIRST_LOSS_SCALE, SCALE_GROWTH_UPDATES = 2.0**16, 2000
@@ -172,8 +176,12 @@ class Trainer:
         if self.skipped_in_a_row >= self.train.max_skipped_updates or (self._is_at_end() and not self.state.adam_step):
             message = f"{self.skipped_in_a_row} updates in a row {reason}."
             if result.out_of_memory:
-                raise LaunchError(message, "`fmlaunch plan` with the same settings shows what would fit.", "gpu_memory")
-            raise LaunchError(message, "Resume with a lower --lr, or from an earlier checkpoint.", "non_finite")
+                raise LaunchError(
+                    message, "`fmlaunch plan` with the same settings shows what would fit.", FailureKind.GPU_MEMORY
+                )
+            raise LaunchError(
+                message, "Resume with a lower --lr, or from an earlier checkpoint.", FailureKind.NON_FINITE
+            )
 
     def _periodic_work(self) -> bool:
         """Returns whether there was any that is accounted for apart from the updates."""
@@ -239,7 +247,9 @@ class Trainer:
 
     def _inspect(self) -> None:
         if self.train.inspect_iters:
-            self.world.say(parameter_table(self.optimizer, self.state.step))
+            table = parameter_table(self.optimizer, self.state.step)
+            if self.world.is_main:
+                logger.log(ROUTINE, table)
 
     def _log_memory(self) -> None:
         peak = max(self.world.gather(torch.cuda.max_memory_allocated()))

@@ -7,7 +7,7 @@ from launcher.storage import Json, read_lines
 
 
 def latest_update(paths: RunPaths) -> Json:
-    return next((line for line in reversed(list(read_lines(paths.metrics, 2048))) if "loss" in line), {})
+    return next((line for line in reversed(list(read_lines(paths.metrics, last_bytes=2048))) if "loss" in line), {})
 
 
 def kept_updates(paths: RunPaths) -> list[Json]:
@@ -22,7 +22,9 @@ def kept_updates(paths: RunPaths) -> list[Json]:
 
 
 def latest_evaluation(paths: RunPaths) -> Json:
-    return next((line for line in reversed(list(read_lines(paths.metrics, 2**20))) if "eval_loss" in line), {})
+    return next(
+        (line for line in reversed(list(read_lines(paths.metrics, last_bytes=2**20))) if "eval_loss" in line), {}
+    )
 
 
 def time_account(paths: RunPaths, events: list[Json], state: str) -> dict[str, float]:

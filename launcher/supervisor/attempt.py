@@ -18,6 +18,7 @@ import psutil
 from launcher import progress
 from launcher.console import ProgressBar
 from launcher.launch.plan import LaunchPlan
+from launcher.process import adopt_orphans
 from launcher.runs import stopping
 from launcher.runs.events import Diagnosis
 from launcher.runs.signals import StopWatch
@@ -54,7 +55,7 @@ class _Attempt:
         self.trained = False
 
     def run(self, stop: StopWatch, abort_reason: Callable[[], str | None]) -> Report:
-        guardian.adopt_orphans()
+        adopt_orphans()
         read_end, lifeline = os.pipe()
         process = self._start(read_end)
         os.close(read_end)
@@ -90,7 +91,7 @@ class _Attempt:
             env["PET_SIGNALS_TO_HANDLE"], ignored = "SIGQUIT", "SIGUSR1,SIGTERM"
         # -c, so that neither this package's folder nor the working directory shadows a module.
         code = f"import runpy, sys; sys.path.pop(0); runpy.run_path({guardian.__file__!r}, run_name='__main__')"
-        with self.output.agent_path.open("ab") as log:
+        with self.output.torchrun_path.open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, "-c", code, str(pipe), str(self.scratch), ignored, *plan.command],
                 env=env,
@@ -163,7 +164,7 @@ class _Attempt:
             self.output.pump()
 
     def _exit_statuses(self) -> dict[int, int]:
-        found = re.findall(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", "\n".join(self.output.agent.tail))
+        found = re.findall(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", "\n".join(self.output.torchrun.tail))
         return {int(local_rank): int(status) for status, local_rank in found}
 
     def _collect_stacks(self) -> None:
@@ -187,10 +188,12 @@ class _Attempt:
             if "error" in beat:  # The bundled entry point's own account.
                 failure = Diagnosis(**beat["error"])
             else:
-                failure = read_failure(self.output.tail(local_rank), statuses.get(local_rank), self.trained)
+                failure = read_failure(self.output.stderr_tail(local_rank), statuses.get(local_rank), self.trained)
             failures.append(replace(failure, **self._place(local_rank), time=beat.get("time", time.time())))
         if status is not None and (not statuses and not raised and (status > 128 or not failures)):
-            failure = read_failure("\n".join(self.output.agent.tail), 128 - status if status > 128 else status, False)
+            failure = read_failure(
+                "\n".join(self.output.torchrun.tail), 128 - status if status > 128 else status, False
+            )
             log = str(self.plan.paths.node_log(self.plan.node_rank))
             return [replace(failure, cause=f"torchrun: {failure.cause}", host=self.report.host, log=log)]
         return failures

@@ -1,18 +1,26 @@
 """The output of torchrun and of each rank: copied to the log folder, and shown."""
 
 import contextlib
+import logging
 import re
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from launcher.console import say
+from launcher import console
 from launcher.launch.plan import LaunchPlan
 
 TAIL_LINES = 200
-# What the progress bar already shows, or would scroll out of sight.
-ROUTINE = ("step ", "inspect ", "preparing: ")
+READ_BYTES = 2**22
+# torch puts this before each line of a rank's traceback.
+TRACEBACK_LINE = re.compile(r"\[rank\d+\]:")
+
+
+@dataclass(frozen=True)
+class Line:
+    level: int
+    text: str
 
 
 @dataclass
@@ -26,26 +34,32 @@ class Stream:
     unfinished: bytes = b""
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
 
-    def read_lines(self, last: bool) -> list[str]:
-        chunk = self.file.read(-1 if last else 2**22)
-        text = self.unfinished + chunk
+    def read_lines(self, last: bool) -> list[Line]:
+        """The lines that are new, which are also appended to `log`. Unless `last`, an unfinished one waits."""
+        text = self.unfinished + self.file.read(-1 if last else READ_BYTES)
         # A bar such as tqdm's ends its lines with \r.
         end = len(text) if last else max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         whole, self.unfinished = text[:end], text[end:]
-        if whole:
-            with contextlib.suppress(OSError), self.log.open("ab") as log:
-                log.write(whole + b"\n" * (not whole.endswith((b"\n", b"\r"))))
-        lines = [line.decode(errors="replace") for line in whole.splitlines() if line]
-        self.tail.extend(lines)
+        if not whole:
+            return []
+        if not whole.endswith((b"\n", b"\r")):
+            whole += b"\n"
+        tagged = [console.split_level(line) for line in whole.splitlines(keepends=True)]
+        with contextlib.suppress(OSError), self.log.open("ab") as log:
+            log.write(b"".join(line for _, line in tagged))
+        lines = [Line(level, line.rstrip(b"\r\n").decode(errors="replace")) for level, line in tagged]
+        lines = [line for line in lines if line.text]
+        self.tail.extend(line.text for line in lines)
         return lines
 
 
 class Output:
     def __init__(self, plan: LaunchPlan, scratch: Path, bar_is_drawn: bool) -> None:
-        self.plan, self.scratch = plan, scratch
-        self.hide_routine = bar_is_drawn and plan.settings.bundled
-        self.agent_path = scratch / "torchrun.log"
-        self.agent = Stream(self.agent_path.open("w+b"), plan.paths.node_log(plan.node_rank), None)
+        self.plan = plan
+        self.scratch = scratch
+        self.bar_is_drawn = bar_is_drawn
+        self.torchrun_path = scratch / "torchrun.log"
+        self.torchrun = Stream(self.torchrun_path.open("w+b"), plan.paths.node_log(plan.node_rank), None)
         self.ranks: dict[Path, Stream] = {}
 
     @property
@@ -56,32 +70,38 @@ class Output:
     def rank_of(self, local_rank: int) -> int:
         return self.plan.node_rank * self.plan.n_gpus + local_rank
 
-    def tail(self, local_rank: int) -> str:
-        errors = (one for one in self.ranks.values() if one.local_rank == local_rank and not one.is_stdout)
-        return "\n".join(line for stream in errors for line in stream.tail)
+    def stderr_tail(self, local_rank: int) -> str:
+        streams = (one for one in self.ranks.values() if one.local_rank == local_rank and not one.is_stdout)
+        return "\n".join(line for stream in streams for line in stream.tail)
 
     def pump(self, last: bool = False) -> None:
+        """Copy and show what has been written since the last call."""
         if len(self.ranks) < 2 * self.plan.n_gpus:
-            for path in set(self.scratch.glob("ranks/*/attempt_*/*/std*.log")) - self.ranks.keys():
-                local_rank = int(path.parent.name)
-                log = self.plan.paths.rank_log(self.rank_of(local_rank))
-                self.ranks[path] = Stream(path.open("rb"), log, local_rank, path.name == "stdout.log")
-        # torchrun's own words, mostly a traceback of itself, are kept for the diagnosis.
-        self.agent.read_lines(last)
+            self._open_new_streams()
+        # torchrun's own words, mostly a traceback of itself, are only kept for the diagnosis.
+        self.torchrun.read_lines(last)
         for stream in self.ranks.values():
             rank = self.rank_of(stream.local_rank or 0)
             for line in stream.read_lines(last):
                 if self._is_shown(line, rank):
-                    say(f"[rank {rank}] {line}" if rank else line, stream.is_stdout)
+                    console.relay(f"[rank {rank}] {line.text}" if rank else line.text, stream.is_stdout)
 
     def close(self) -> None:
         self.pump(last=True)
-        for stream in (self.agent, *self.ranks.values()):
+        for stream in (self.torchrun, *self.ranks.values()):
             stream.file.close()
 
-    def _is_shown(self, line: str, rank: int) -> bool:
+    def _open_new_streams(self) -> None:
+        for path in set(self.scratch.glob("ranks/*/attempt_*/*/std*.log")) - self.ranks.keys():
+            local_rank = int(path.parent.name)
+            log = self.plan.paths.rank_log(self.rank_of(local_rank))
+            self.ranks[path] = Stream(path.open("rb"), log, local_rank, is_stdout=path.name == "stdout.log")
+
+    def _is_shown(self, line: Line, rank: int) -> bool:
         if not self.plan.settings.bundled:
             return True
-        # The diagnosis sums up errors. torch marks each line of a rank's traceback.
-        is_error = re.match(r"\[rank\d+\]:|error: ", line)
-        return rank == 0 and not is_error and not (self.hide_routine and line.startswith(ROUTINE))
+        if rank != 0:
+            return False
+        if line.level >= logging.ERROR or TRACEBACK_LINE.match(line.text):
+            return False  # The diagnosis sums these up.
+        return not (self.bar_is_drawn and line.level == console.ROUTINE)

@@ -3,11 +3,10 @@
 torchrun puts each worker in a session of its own, so killing a process group misses them. This process
 adopts every orphan below it, and learns of the supervisor's death, even by SIGKILL, from a closed pipe.
 
-    python guardian.py PIPE_FD SCRATCH_DIR IGNORED_SIGNALS COMMAND...
+    python reaper.py PIPE_FD SCRATCH_DIR IGNORED_SIGNALS COMMAND...
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import shutil
@@ -19,22 +18,10 @@ from collections.abc import Callable
 
 import psutil
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+from launcher.process import adopt_orphans, die_with_parent
+
 DISMISSED = b"."
 """Sent before the pipe is closed on purpose. The supervisor then still has logs to read."""
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
-def die_with_parent() -> None:
-    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def adopt_orphans() -> None:
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
 def kill_descendants(chosen: Callable[[psutil.Process], bool] = lambda _: True) -> None:

@@ -19,8 +19,8 @@ from launcher.data.cache.build import Task, tokenise
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import LaunchError
 from launcher.hardware.host import usable_threads
+from launcher.process import die_with_parent
 from launcher.runs.lease import Lease
-from launcher.supervisor.reaper import die_with_parent
 
 # Below this, starting processes takes longer than the work.
 POOL_FROM_BYTES = 8 * 2**20

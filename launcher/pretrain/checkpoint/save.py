@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from launcher.config.training import TrainSettings
-from launcher.errors import LaunchError, first_line
+from launcher.errors import FailureKind, LaunchError, first_line
 from launcher.pretrain.checkpoint.hf_files import write_assets
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.optim.adamw import local
@@ -41,9 +41,9 @@ def writing(target: Path) -> Iterator[None]:
         if any(re.search(NO_ROOM, str(cause)) for cause in causes):
             message = f"Cannot save {target}: the disk is full or over its quota ({size(free)} free)."
             hint = "Earlier checkpoints are unharmed. Free some space or set --save_total_limit, then resume."
-            raise LaunchError(message, hint, kind="disk") from None
+            raise LaunchError(message, hint, FailureKind.DISK) from None
         message = f"Cannot save {target}: {first_line(causes[0] or error)}"
-        raise LaunchError(message, "Earlier checkpoints are unharmed.", kind="save", may_pass=True) from None
+        raise LaunchError(message, "Earlier checkpoints are unharmed.", FailureKind.SAVE, retryable=True) from None
 
 
 class Saver:

@@ -1,5 +1,6 @@
 """What rank 0 writes as it trains: metrics.jsonl, TensorBoard events, and lines or a bar on the console."""
 
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
-from launcher.console import ProgressBar, say
+from launcher.console import ROUTINE, ProgressBar, say
 from launcher.hardware.gpu_specs import recognise
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.model.build import Model
@@ -19,6 +20,8 @@ from launcher.runs.paths import METRICS, TRAINER_EVENTS
 from launcher.sizing.shape import training_flops
 from launcher.storage import Json, append_line
 from launcher.units import GIB, duration
+
+logger = logging.getLogger(__name__)
 
 
 class Journal:
@@ -64,7 +67,10 @@ class Journal:
         self.bar.show("training", step, total, summary)
         if aloud and not self.bar.drawn:
             left = f"  {duration(max(0, total - step) * line['seconds'])} left" if total else ""
-            say(f"{summary}  lr {line['lr']:.2e}  grad_norm {line['grad_norm']:.3f}  mfu {line['mfu']:.0%}{left}")
+            logger.log(
+                ROUTINE,
+                f"{summary}  lr {line['lr']:.2e}  grad_norm {line['grad_norm']:.3f}  mfu {line['mfu']:.0%}{left}",
+            )
 
     def evaluation(self, step: int, result: Result, tasks: list[str], seconds: float) -> None:
         if not self.world.is_main:

@@ -1,0 +1,46 @@
+"""Every stored format, with the version that this fmlaunch writes. It reads that version and all earlier ones.
+
+To change a format, raise its version here, teach its reader the old one, and add a fixture of the new one.
+"""
+
+from dataclasses import dataclass
+
+from launcher.errors import InputError
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+    def check(self, stored_version: object, file: object) -> None:
+        """Refuse what a later fmlaunch wrote, rather than misread it."""
+        if not isinstance(stored_version, int) or stored_version > self.version:
+            raise InputError(
+                f"{file} has format {stored_version}; this fmlaunch reads {self.version} of a {self.name}.",
+                "Upgrade fmlaunch.",
+            )
+
+
+# What outlasts a job.
+RUN_RECORD = Format("run record", 1)
+RUN_EVENTS = Format("run's events", 1)
+TRAINER_EVENTS = Format("trainer's events", 1)
+METRICS = Format("run's metrics", 1)
+HEARTBEAT = Format("heartbeat", 1)
+CHECKPOINT = Format("checkpoint", 1)
+EXPORT = Format("export", 1)
+JOB = Format("job", 1)
+SUBMISSION = Format("submission", 1)
+SWEEP = Format("sweep", 1)
+TOKEN_CACHE = Format("token cache", 1)
+"""The names and keys of its files. A new version is a new folder, so everything is tokenised again."""
+TOKEN_SHARD = Format("token shard", 1)
+ROW_INDEX = Format("row index", 1)
+
+# What the processes of a live job tell each other.
+LEASE = Format("lease", 1)
+ATTEMPT_BOARD = Format("leader's announcement", 1)
+NODE_REPORT = Format("node's report", 1)
+FAULT_REQUEST = Format("drill's fault", 1)
+LINK_TEST = Format("link test", 1)
