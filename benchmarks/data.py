@@ -98,12 +98,15 @@ def mapped():
 
 
 def read():
-    from launcher.config.training import TrainSettings
-    from launcher.data.prepare import prepare_data
+    from launcher.config.job import JobPaths, TrainJob
+    from launcher.data.prepare import DataConfig, prepare_data
     from launcher.data.tokenizers.base import load_tokenizer
 
-    began, train = time.perf_counter(), TrainSettings(data="large.jsonl", max_length=2048)
-    rows = prepare_data(train, load_tokenizer("tokenizer.json"), "data/cache").train
+    began, train = (
+        time.perf_counter(),
+        TrainJob.from_values({"data": "large.jsonl", "max_length": 2048}, JobPaths(cache_dir="data/cache")),
+    )
+    rows = prepare_data(DataConfig.of(train), load_tokenizer("tokenizer.json")).train
     times = [began]
     for start in (0, 100_000_000):
         rows.batch(start, 1)

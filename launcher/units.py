@@ -34,16 +34,20 @@ def parse_mebibytes(text: str, where: str = "mem") -> int:
 
 
 def duration(seconds: float) -> str:
+    """Such as `3m 20s`: the two largest units."""
     if seconds < 10:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
     hours, days = minutes // 60, minutes // 1440
     if days:
         return f"{days}d {hours % 24}h"
-    return f"{hours}h {minutes % 60:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
 def size(count: float) -> str:
+    """Such as `1.5 GiB`, from bytes."""
     for unit, scale in (("TiB", 2**40), ("GiB", GIB), ("MiB", 2**20)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

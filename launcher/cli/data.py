@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import click
 
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
+from launcher.config.job import TrainJob
 from launcher.config.layers import resolve
 from launcher.config.locate import DATASET, missing_config
 from launcher.config.model import ModelSpec
-from launcher.config.parallel import batch_layout
-from launcher.config.training import TrainSettings
+from launcher.config.parallel import ParallelDims, batch_layout
 from launcher.console import ProgressBar, warn
-from launcher.data.prepare import RunData, prepare_data
+from launcher.data.prepare import DataConfig, RunData, prepare_data
 from launcher.data.report import data_report, format_report
 from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
 from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
@@ -22,7 +22,7 @@ from launcher.sizing.learning_rate import BASE_LR, BASE_TOKENS, advise_lr
 
 @dataclass(frozen=True)
 class Prepared:
-    train: TrainSettings
+    job: TrainJob
     model: ModelSpec
     tokenizer: Tokenizer
     data: RunData
@@ -31,22 +31,26 @@ class Prepared:
 
 def _prepare(flags: Flags, extra_args: list[str]) -> Prepared:
     plan = plan_for_advice(resolve(flags, extra_args), os.environ)
-    train = plan.trainer
-    if not train.data and not os.path.isfile(train.dataset_config):
+    job = plan.job
+    if not job.data.data and not os.path.isfile(job.data.dataset_config):
         raise missing_config(DATASET, plan.settings.train.dataset_config)
-    layout = batch_layout(train, plan.nnodes * plan.n_gpus, plan.start.stored if plan.start else None)
+    layout = batch_layout(
+        job.batch,
+        ParallelDims.of(job.parallel, plan.nnodes * plan.n_gpus),
+        plan.start.stored_batch if plan.start else None,
+    )
     for text in plan.settings.warnings:
         warn(text)
-    name = choose_tokenizer(train.tokenizer_path, model_of(plan).vocab_size)
-    tokenizer = load_tokenizer(name, train.trust_remote_code)
+    name = choose_tokenizer(job.model.tokenizer_path, model_of(plan).vocab_size)
+    tokenizer = load_tokenizer(name, job.model.trust_remote_code)
     model = model_of(plan)  # Loading a hub model's tokenizer has fetched its config.
     check_vocabulary(name, tokenizer.size, model.vocab_size)
     bar = ProgressBar(plain=True)
     try:
-        data = prepare_data(train, tokenizer, plan.places.cache_dir, lambda share: bar.show("preparing", share, 1))
+        data = prepare_data(DataConfig.of(job), tokenizer, lambda share: bar.show("preparing", share, 1))
     finally:
         bar.close()
-    return Prepared(train, model, tokenizer, data, layout.rows)
+    return Prepared(job, model, tokenizer, data, layout.global_batch_size)
 
 
 @click.command("prepare", cls=SettingsCommand)
@@ -54,7 +58,7 @@ def _prepare(flags: Flags, extra_args: list[str]) -> Prepared:
 def prepare_command(flags: Flags, extra_args: list[str], as_json: bool) -> None:
     """Tokenise a launch's data beforehand, and report on it."""
     prepared = _prepare(flags, extra_args)
-    report = data_report(prepared.train, prepared.data, prepared.tokenizer, prepared.rows_per_update)
+    report = data_report(prepared.job.batch, prepared.data, prepared.tokenizer, prepared.rows_per_update)
     print_json(report) if as_json else click.echo(format_report(report))
 
 
@@ -71,7 +75,7 @@ def lr_command(flags: Flags, extra_args: list[str], base_lr: float, mistral_or_g
     """Advise a learning rate for a launch's batch."""
     prepared = _prepare(flags, extra_args)
     advice = advise_lr(
-        prepared.train,
+        prepared.job.batch,
         prepared.model,
         prepared.data.train,
         prepared.rows_per_update,

@@ -9,7 +9,7 @@ from launcher.api.health import FAILED, OK, WARNING, Finding, judge_ranks
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
 from launcher.cli.trials import run_trial, trial_name, trial_plan
 from launcher.config.layers import resolve
-from launcher.config.settings import FILE, Settings
+from launcher.config.settings import Layer, Settings
 from launcher.console import columns, say
 from launcher.errors import EXIT_FAILED, LaunchError
 from launcher.launch.checks import check_plan
@@ -29,7 +29,7 @@ def doctor_command(flags: Flags, extra_args: list[str], as_json: bool) -> int:
     settings = resolve(flags, extra_args)
     if not (settings.chosen("config") or settings.train.pretrained_model or settings.launch.entry):
         # No job was named, so the machines alone are meant, and not the default config's eight GPUs.
-        settings = settings.without("n_gpus") if settings["n_gpus"].layer == FILE else settings
+        settings = settings.without("n_gpus") if settings["n_gpus"].layer == Layer.FILE else settings
         findings = []
     else:
         findings = list(_quick_checks(settings))

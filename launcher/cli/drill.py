@@ -16,7 +16,7 @@ from launcher.console import columns, say
 from launcher.errors import EXIT_FAILED, LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.metrics import kept_updates
+from launcher.runs.history import kept_updates
 from launcher.runs.record import read_events
 from launcher.schedulers.states import RunState
 from launcher.storage import Json, read_lines

@@ -8,7 +8,7 @@ import click
 
 from launcher.cli.messages import value_text
 from launcher.cli.options import Command, json_option, print_json
-from launcher.config.fm9g.import_wrapper import Imported, read_wrapper
+from launcher.config.fm9g.import_wrapper import ImportedWrapper, import_wrapper
 from launcher.config.locate import BUNDLED, DATASET, MODEL, SITE_DEFAULTS, TRAIN
 from launcher.config.settings import TRAIN_SPECS
 from launcher.console import columns
@@ -22,7 +22,7 @@ def init_command(wrapper: Path | None, as_json: bool) -> None:
     """Lay out a working folder here. Nothing is overwritten."""
     bundled = (path for folder in (TRAIN, MODEL, DATASET) for path in sorted((BUNDLED / folder).glob("*.json")))
     files = {path.relative_to(BUNDLED): path.read_text() for path in bundled}
-    imported = read_wrapper(wrapper) if wrapper else Imported()
+    imported = import_wrapper(wrapper) if wrapper else ImportedWrapper()
     if imported.taken:
         sections: dict[str, dict[str, object]] = {}
         for key, value in imported.taken.items():

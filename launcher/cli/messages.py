@@ -10,7 +10,7 @@ from launcher.console import columns, say, warn
 from launcher.launch.command import quote, shell_line
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.metrics import latest_update
+from launcher.runs.history import latest_update
 from launcher.runs.paths import RunPaths
 from launcher.runs.resume import is_finished
 from launcher.storage import Json
@@ -49,7 +49,7 @@ def show_plan(plan: LaunchPlan, all_settings: bool = False, dry_run: bool = Fals
     say(_machines(plan))
     if plan.start and (dry_run or plan.is_remote) and (plan.start.checkpoint or plan.start.weights or plan.start.notes):
         say("\n".join([*plan.start.notes, plan.start.describe()]))
-    if dry_run and plan.start and is_finished(plan.trainer, plan.start):
+    if dry_run and plan.start and is_finished(plan.job, plan.start):
         say("The run is already finished, so a launch would train no further.")
     for change in plan.changes:
         say(f"Changed: {change}")

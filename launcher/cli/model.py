@@ -16,7 +16,7 @@ from launcher.errors import EXIT_FAILED, InputError
 from launcher.launch.command import BUNDLED_ENTRY
 from launcher.launch.plan import plan_for_advice
 from launcher.runs.checkpoints import find_checkpoint
-from launcher.runs.resume import FINAL_MARK
+from launcher.runs.manifest import EXPORT_MARK_NAME
 from launcher.storage import Json
 
 device_option = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
@@ -67,7 +67,7 @@ def export_command(
     output = output or os.path.abspath(
         f"{request['checkpoints']}/export-{request['step']}{'-fm9g' * (format == 'fm9g')}"
     )
-    if os.path.lexists(output) and not os.path.exists(os.path.join(output, FINAL_MARK)):
+    if os.path.lexists(output) and not os.path.exists(os.path.join(output, EXPORT_MARK_NAME)):
         if not os.path.isdir(output) or os.path.islink(output) or os.listdir(output):
             raise InputError(f"{output} exists, and is no earlier export.", "Name a new --output.")
         os.rmdir(output)

@@ -10,10 +10,11 @@ import click
 from click.shell_completion import CompletionItem
 
 from launcher.config import locate
-from launcher.config.fields import Spec
+from launcher.config.fields import FieldSpec
+from launcher.config.keys import canonical_key, likely_typo_of
 from launcher.config.layers import site_settings
 from launcher.config.settings import SPECS
-from launcher.config.values import as_text, canonical_key, likely_typo_of
+from launcher.config.values import as_text
 from launcher.errors import InputError, closest
 from launcher.runs.ids import find_run, list_runs
 from launcher.runs.paths import RunPaths
@@ -93,7 +94,7 @@ class SettingsCommand(Command):
             spec = SPECS[key]
             default = f" [{as_text(spec.default)}]" if spec.default not in (None, "", ()) else ""
             words = f" One of: {', '.join(spec.words)}." if not spec.kind else ""
-            groups.setdefault(spec.group, []).append(
+            groups.setdefault(spec.heading, []).append(
                 (f"--{key} {METAVARS.get(spec.kind or str)}", spec.help + words + default)
             )
         for title, rows in groups.items():
@@ -101,7 +102,7 @@ class SettingsCommand(Command):
                 formatter.write_dl(rows, col_max=32)
 
 
-def _option(spec: Spec) -> click.Option:
+def _option(spec: FieldSpec) -> click.Option:
     def complete(_ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         words = locate.config_names(CONFIG_FOLDERS[spec.key]) if spec.key in CONFIG_FOLDERS else list(spec.words)
         words += ["True", "False"] * (spec.kind is bool)
@@ -110,9 +111,7 @@ def _option(spec: Spec) -> click.Option:
 
     # Values stay text here: one parser reads them from flags and files alike.
     switch: dict[str, Any] = {"is_flag": False, "flag_value": "True"} if spec.kind is bool else {}
-    return click.Option(
-        [f"--{spec.key}"], multiple=spec.kind is tuple, help=spec.help, shell_complete=complete, **switch
-    )
+    return click.Option([f"--{spec.key}"], multiple=spec.is_list, help=spec.help, shell_complete=complete, **switch)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -6,14 +6,14 @@ import click
 
 from launcher.cli.options import Flags, SettingsCommand, json_option, print_json
 from launcher.config.layers import resolve
-from launcher.config.parallel import batch_layout
+from launcher.config.parallel import ParallelDims, batch_layout, check_tensor_parallel
 from launcher.console import columns, warn
 from launcher.errors import EXIT_FAILED, InputError, LaunchError
-from launcher.hardware.gpu_specs import Card, named_card, recognise
-from launcher.launch.checks import check_tensor_parallel
+from launcher.hardware.gpu_specs import GpuSpec, named_gpu, recognise_gpu
 from launcher.launch.plan import LaunchPlan, model_of, plan_for_advice
 from launcher.launch.warnings import likely_slips
-from launcher.sizing.fit import forecast, setup_for
+from launcher.sizing.fit import workload_of
+from launcher.sizing.forecast import Assumptions, forecast
 from launcher.sizing.shape import FAMILIES
 from launcher.storage import Json
 from launcher.units import GIB, duration, size
@@ -34,10 +34,11 @@ def plan_command(
 ) -> int:
     """Say whether a job will fit, and what it will cost."""
     plan = plan_for_advice(resolve(flags, extra_args), os.environ)
-    card = named_card(gpu) if gpu else _detected_card(plan)
-    model, train = model_of(plan), plan.trainer
-    check_tensor_parallel(model.text_config, train.tp_size)
-    setup = setup_for(train, model, batch_layout(train, plan.nnodes * plan.n_gpus), card)
+    card = named_gpu(gpu) if gpu else _detected_card(plan)
+    model, job = model_of(plan), plan.job
+    check_tensor_parallel(model.text_config, job.parallel.tp_size)
+    dims = ParallelDims.of(job.parallel, plan.nnodes * plan.n_gpus)
+    setup = workload_of(model, job.parallel, dims, batch_layout(job.batch, dims), job.batch.max_length, card)
     for text in (*plan.settings.warnings, *likely_slips(plan.requested), *model.warnings):
         warn(text)
     if not setup:
@@ -48,18 +49,18 @@ def plan_command(
         raise LaunchError(
             f"Cannot judge this {model.config['model_type']} model.", f"Known: FM9G configs, {', '.join(FAMILIES)}."
         )
-    report = forecast(setup, card, plan.nnodes, mfu, node_mtbf_days)
+    report = forecast(setup, job.batch, job.checkpoint, card, plan.nnodes, Assumptions(mfu, node_mtbf_days)).to_json()
     print_json(report) if as_json else click.echo(_describe(report))
     return 0 if report["fits"] or as_json else EXIT_FAILED
 
 
-def _detected_card(plan: LaunchPlan) -> Card:
+def _detected_card(plan: LaunchPlan) -> GpuSpec:
     memories = [gpu.memory_gib for gpu in plan.gpus if gpu.memory_gib]
     if not memories:
         raise InputError("This machine shows no GPU to plan for.", "Name one: --gpu H100, or a size such as --gpu 48.")
     name = plan.gpus[0].name or "GPU"
-    known = recognise(name) if plan.gpus[0].alias is None else None
-    return Card(name, min(memories), known.tflops if known else None)
+    known = recognise_gpu(name) if plan.gpus[0].alias is None else None
+    return GpuSpec(name, min(memories), known.tflops if known else None)
 
 
 def _describe(report: Json) -> str:

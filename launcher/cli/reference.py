@@ -1,6 +1,6 @@
 """Prints docs/settings.md."""
 
-from launcher.config.fields import Spec
+from launcher.config.fields import FieldSpec
 from launcher.config.settings import SPECS
 from launcher.config.values import as_text
 
@@ -15,9 +15,9 @@ layers and the file format. A star marks the 40 keys of the old wrapper.
 
 
 def reference_page() -> str:
-    groups: dict[str, list[Spec]] = {}
+    groups: dict[str, list[FieldSpec]] = {}
     for spec in SPECS.values():
-        groups.setdefault(spec.group, []).append(spec)
+        groups.setdefault(spec.heading, []).append(spec)
     lines = [INTRODUCTION]
     for title, specs in groups.items():
         lines += [
@@ -30,7 +30,7 @@ def reference_page() -> str:
     return "\n".join(lines)
 
 
-def _row(spec: Spec) -> str:
+def _row(spec: FieldSpec) -> str:
     default = "" if spec.default in (None, "", ()) else f"`{as_text(spec.default)}`"
     inert = f" No effect on the bundled entry point: {spec.inert}." if spec.inert else ""
     return f"| `{spec.key}`{' *' * (spec.role == 'wrapper')} | {default} | {spec.expects} | {spec.help}{inert} |"

@@ -10,7 +10,7 @@ import click
 from launcher.cli.messages import show_plan
 from launcher.cli.options import Flags, SettingsCommand, json_option, named_run, print_json, run_argument
 from launcher.config.layers import override, resolve
-from launcher.config.settings import Settings
+from launcher.config.settings import Settings, StoredSettings
 from launcher.errors import InputError, raise_all
 from launcher.launch.checks import check_plan
 from launcher.launch.command import shell_line
@@ -61,7 +61,7 @@ def recorded_settings(run_id: str, flags: Flags) -> Settings:
         )
     paths = named_run(flags.get("work_dir"), run_id).absolute()
     record = read_record(paths)
-    settings = Settings.from_json(record["given"]).without(*OF_ONE_LAUNCH)
+    settings = Settings.from_stored(StoredSettings.model_validate(record["given"])).without(*OF_ONE_LAUNCH)
     settings = settings.without(*(key for key in ("nnodes", "n_gpus") if not settings.chosen(key)))
     recorded_work_dir = os.path.expanduser(settings.launch.work_dir)
     # If the folder was moved or copied, its relative paths now start here.

@@ -30,7 +30,7 @@ def start(
     detach: bool = False,
 ) -> int:
     refuse_if_active(plan)
-    if plan.start and is_finished(plan.trainer, plan.start):
+    if plan.start and is_finished(plan.job, plan.start):
         say(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
         if plan.paths.events.exists() and plan.node_rank == 0 and run_state(plan.paths).state != "finished":
             add_event(plan.paths, "ended", outcome="finished")  # A later launch had failed before it trained.

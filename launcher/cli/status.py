@@ -19,7 +19,7 @@ from launcher.cli.options import (
 )
 from launcher.config.settings import SPECS
 from launcher.console import columns, say
-from launcher.runs import metrics as history
+from launcher.runs import history
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.events import Diagnosis
 from launcher.runs.ids import list_runs

@@ -75,7 +75,7 @@ def sweep_command(
 
 
 def _is_taken_care_of(plan: LaunchPlan, state: str | None) -> bool:
-    finished = is_finished(plan.trainer, plan.start) if plan.start and plan.trainer.save else True
+    finished = is_finished(plan.job, plan.start) if plan.start and plan.job.checkpoint.save else True
     return state in ACTIVE or (state == "finished" and finished)
 
 

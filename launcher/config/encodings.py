@@ -1,51 +1,30 @@
 """Which encoding a text file was saved in."""
 
-import codecs
-import re
-
-MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Given all of its hundred encodings to choose from, chardet misreads short files.
+CANDIDATES = (*UNICODE, "ascii", "cp1252", "gb18030", "cp949", "cp932", "euc_jp", "big5")
 
 
 def detect_encoding(sample: bytes) -> str | None:
-    """The encoding of a file that starts with `sample`, or None if naming one would be a guess."""
-    for mark, encoding in MARKS:
-        if sample.startswith(mark):
-            return encoding
-    if wide := _wide_encoding(sample[:4096]):
-        return wide
-    text = _decode(sample, "utf-8")
-    broken = text.count("\ufffd") - sample.count("\ufffd".encode())
-    # Other encodings seldom form valid UTF-8 by chance, so a few broken bytes are damage to a UTF-8 file.
-    if not broken or len(text) - len(text.encode("ascii", "ignore")) - broken >= 2 * broken:
-        return "utf-8"
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    # Western accents stand alone between ASCII letters; Chinese characters are pairs of high bytes.
-    if sum(map(len, runs)) < 1.7 * len(runs):
-        return None if "\ufffd" in _decode(sample, "cp1252") else "cp1252"
-    chinese = _decode(sample, "gb18030")
-    uncommon = chinese.encode("gb2312", "replace").count(b"?") - chinese.count("?")
-    return "gb18030" if "\ufffd" not in chinese and uncommon <= sum(map(len, runs)) // 40 else None
+    """Python's name for the encoding of a file that starts with `sample`. None if it is not text."""
+    import chardet
+
+    found = chardet.detect(
+        sample,
+        max_bytes=max(1, len(sample)),
+        include_encodings=CANDIDATES,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    # What follows the sample may well not be ASCII.
+    return "utf-8" if found["encoding"] == "ascii" else found["encoding"]
 
 
-def _wide_encoding(sample: bytes) -> str | None:
-    """UTF-16 and UTF-32 without a mark show as NULs in fixed places."""
-    zeros = [sample[start::4].count(0) / max(1, len(sample[start::4])) for start in range(4)]
-    if min(zeros[2:]) > 0.9 and zeros[0] < 0.2:
-        return "utf-32-le"
-    if min(zeros[:2]) > 0.9 and zeros[3] < 0.2:
-        return "utf-32-be"
-    even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    if max(even, odd) > 0.2 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _decode(sample: bytes, encoding: str) -> str:
-    # Incremental, because the sample may end inside a character.
-    return codecs.getincrementaldecoder(encoding)("replace").decode(sample)
+def describe_guess(path: object, encoding: str, text: str) -> str | None:
+    """For a file that was read as anything but Unicode: a line of `text` by which to judge the guess."""
+    if encoding in UNICODE:
+        return None
+    number, line = next(((n, line) for n, line in enumerate(text.split("\n"), 1) if not line.isascii()), (1, ""))
+    first_odd = next((at for at, char in enumerate(line) if not char.isascii()), 0)
+    excerpt = line[max(0, first_odd - 30) : first_odd + 50].strip()
+    return f"{path} is not UTF-8, and is read as {encoding}; line {number} then has {excerpt!r}."

@@ -1,64 +1,112 @@
-"""The settings that say where and how a job runs. None of them changes what is learned."""
+"""The settings that the launcher itself acts on: what a run is called, and where and how it runs.
+
+None of them reaches the entry point. Still, n_gpus and nnodes multiply the batch unless global_batch_size is set.
+"""
 
 from typing import Literal
 
-from launcher.config.fields import Frozen, Group
+from launcher.config import training as t
+from launcher.config.fields import SettingsGroup, setting
 
-RUN = Group("Run", "launcher")
-MACHINES = Group("Machines", "launcher")
-SCHEDULER = Group("Scheduler", "launcher")
-RECOVERY = Group("Recovery", "launcher")
-
-Scheduler = Literal["local", "ssh", "slurm", "pbs", "lsf", "sge", "kubernetes"]
+SchedulerName = Literal["local", "ssh", "slurm", "pbs", "lsf", "sge", "kubernetes"]
+Device = Literal["auto", "cuda", "cpu"]
 Lines = tuple[str, ...]
 
 
-class LaunchSettings(Frozen):
-    entry: str = RUN("", "A script to run in place of the bundled entry point.")
-    pass_settings: bool = RUN(True, "Give `entry` the wrapper's arguments. If off, only what follows `--`.")
-    work_dir: str = RUN("./data", "Root of checkpoints, logs and TensorBoard events.")
-    cache_dir: str = RUN("", "Token and compiler caches. Default: `cache` in work_dir.")
-    skip_checks: bool = RUN(False, "Launch even if a check before the launch fails.")
+class NameSettings(SettingsGroup):
+    heading = "Run"
 
-    n_gpus: int | None = MACHINES(None, "Processes a node. Default: the visible GPUs, or 1 on a CPU.", ge=1, le=1024)
-    device: Literal["auto", "cuda", "cpu"] = MACHINES(
-        "auto", "`auto` takes the CPU only where there is no NVIDIA driver or the mask is empty."
+    config: str = setting("8b", "Train config: a name in train_configs/, or a path.", wrapper_flag="")
+    model_unique: str = setting(
+        "", "Run ID. Launching an existing ID continues it. Default: a new one.", wrapper_flag=""
     )
-    nnodes: int | None = MACHINES(None, "Nodes. Default: the scheduler's, or 1.", ge=1, le=100_000)
-    node_rank: int | None = MACHINES(None, "This node's number, when nodes are started by hand.", ge=0)
-    master_addr: str = MACHINES("", "Name or address of node 0.")
-    master_port: int | None = MACHINES(None, "Port on node 0. Default: a free one, or one from the ID.", ge=1, le=65535)
-    rdzv_backend: Literal["static", "c10d"] = MACHINES(
+    exp_group: str = setting("", "Prefix of the TensorBoard folder, such as `ablation/`.", wrapper_flag="")
+
+
+class EntrySettings(SettingsGroup):
+    heading = "Run"
+
+    script: str = setting("", "A script to run in place of the bundled entry point.", key="entry")
+    pass_settings: bool = setting(True, "Give `entry` the wrapper's arguments. If off, only what follows `--`.")
+    work_dir: str = setting("./data", "Root of checkpoints, logs and TensorBoard events.")
+    cache_dir: str = setting("", "Token and compiler caches. Default: `cache` in work_dir.")
+    skip_checks: bool = setting(False, "Launch even if a check before the launch fails.")
+
+
+class MachineSettings(SettingsGroup):
+    heading = "Machines"
+
+    n_gpus: int | None = setting(None, "Processes per node. Default: the visible GPUs, or 1 on a CPU.", ge=1, le=1024)
+    device: Device = setting("auto", "`auto` takes the CPU only where there is no NVIDIA driver or the mask is empty.")
+    nnodes: int | None = setting(None, "Nodes. Default: the scheduler's, or 1.", ge=1, le=100_000)
+    node_rank: int | None = setting(None, "This node's number, when nodes are started by hand.", ge=0)
+    master_addr: str = setting("", "Name or address of node 0.")
+    master_port: int | None = setting(None, "Port on node 0. Default: a free one, or one from the ID.", ge=1, le=65535)
+    rdzv_backend: Literal["static", "c10d"] = setting(
         "static", "torchrun's rendezvous. `static` keeps rank 0 on node 0; `c10d` orders nodes by name."
     )
 
-    scheduler: Scheduler = SCHEDULER("local", "What starts the nodes.")
-    hosts: str = SCHEDULER("", "For ssh: a list such as `g[01-04],h7`, or a hostfile.")
-    ssh_config: str = SCHEDULER("", "For ssh: a configuration file in place of ~/.ssh/config.")
-    forward_env: Lines = SCHEDULER((), "For ssh: variables to forward besides NCCL_*. Takes patterns.")
-    partition: str = SCHEDULER("", "Partition or queue; on Kubernetes, the namespace.")
-    account: str = SCHEDULER("", "Account or project to charge.")
-    qos: str = SCHEDULER("", "Slurm quality of service.")
-    time: str = SCHEDULER("", "Time limit: minutes, `HH:MM:SS`, `D-HH:MM:SS`, or such as `36h`.")
-    cpus_per_task: int | None = SCHEDULER(None, "Cores a node.", ge=1)
-    mem: str = SCHEDULER("", "Memory a node, such as `500G`.")
-    gpu_type: str = SCHEDULER("", "Slurm's name for the kind of GPU.")
-    constraint: str = SCHEDULER("", "Slurm node features.")
-    nodelist: str = SCHEDULER("", "Slurm nodes to use.")
-    exclude: str = SCHEDULER("", "Slurm nodes to avoid.")
-    dependency: str = SCHEDULER("", "Jobs to wait for, in the scheduler's own syntax.")
-    parallel_env: str = SCHEDULER("mpi", "Grid Engine parallel environment.")
-    directives: Lines = SCHEDULER((), "A further directive, such as `--exclusive`. May be repeated.")
-    setup: Lines = SCHEDULER((), "A shell line to run first: modules, conda. May be repeated.")
-    container: str = SCHEDULER("", "Words to put before each node's command, such as `apptainer exec --nv x.sif`.")
-    image: str = SCHEDULER("", "Kubernetes image, with fmlaunch installed.")
-    volume: str = SCHEDULER("", "Kubernetes volume claim, as `NAME` or `NAME:/mount/path`.")
-    template: str = SCHEDULER("", "A job template in place of the bundled one.")
 
-    max_restarts: int = RECOVERY(3, "Restarts without progress. 0 for another entry point, unless you set it.", ge=0)
-    hang_timeout: float = RECOVERY(600, "Seconds without progress after which a job is restarted; 0 for never.", ge=0)
-    start_timeout: float = RECOVERY(3600, "The same while starting, compiling, preparing data or evaluating.", gt=0)
-    save_timeout: float = RECOVERY(1800, "The same while saving.", gt=0)
-    stop_grace: int = RECOVERY(300, "Seconds before a time limit at which the job saves and stops.", ge=1, le=65535)
-    allow_faults: bool = RECOVERY(False, "Let `fmlaunch drill` kill and freeze this run's processes.")
-    on_event: str = RECOVERY("", "A command to run on finish, failure, stop and restart. It reads JSON on stdin.")
+class SchedulerSettings(SettingsGroup):
+    heading = "Scheduler"
+
+    name: SchedulerName = setting("local", "What starts the nodes.", key="scheduler")
+    hosts: str = setting("", "For ssh: a list such as `g[01-04],h7`, or a hostfile.")
+    ssh_config: str = setting("", "For ssh: a configuration file in place of ~/.ssh/config.")
+    forward_env: Lines = setting((), "For ssh: variables to forward besides NCCL_*. Takes patterns.")
+    partition: str = setting("", "Partition or queue; on Kubernetes, the namespace.")
+    account: str = setting("", "Account or project to charge.")
+    qos: str = setting("", "Slurm quality of service.")
+    time: str = setting("", "Time limit: minutes, `HH:MM:SS`, `D-HH:MM:SS`, or such as `36h`.")
+    cpus_per_task: int | None = setting(None, "Cores per node.", ge=1)
+    mem: str = setting("", "Memory per node, such as `500G`.")
+    gpu_type: str = setting("", "Slurm's name for the kind of GPU.")
+    constraint: str = setting("", "Slurm node features.")
+    nodelist: str = setting("", "Slurm nodes to use.")
+    exclude: str = setting("", "Slurm nodes to avoid.")
+    dependency: str = setting("", "Jobs to wait for, in the scheduler's own syntax.")
+    parallel_env: str = setting("mpi", "Grid Engine parallel environment.")
+    directives: Lines = setting((), "A further directive, such as `--exclusive`. May be repeated.")
+    setup: Lines = setting((), "A shell line to run first: modules, conda. May be repeated.")
+    container: str = setting("", "Words to put before each node's command, such as `apptainer exec --nv x.sif`.")
+    image: str = setting("", "Kubernetes image, with fmlaunch installed.")
+    volume: str = setting("", "Kubernetes volume claim, as `NAME` or `NAME:/mount/path`.")
+    template: str = setting("", "A job template in place of the bundled one.")
+
+
+class RecoverySettings(SettingsGroup):
+    heading = "Recovery"
+
+    max_restarts: int = setting(3, "Restarts without progress. 0 for another entry point, unless you set it.", ge=0)
+    hang_timeout: float = setting(600, "Seconds without progress after which a job is restarted; 0 for never.", ge=0)
+    start_timeout: float = setting(3600, "The same while starting, compiling, preparing data or evaluating.", gt=0)
+    save_timeout: float = setting(1800, "The same while saving.", gt=0)
+    stop_grace: int = setting(300, "Seconds before a time limit at which the job saves and stops.", ge=1, le=65535)
+    allow_faults: bool = setting(False, "Let `fmlaunch drill` kill and freeze this run's processes.")
+    on_event: str = setting("", "A command to run on finish, failure, stop and restart. It reads JSON on stdin.")
+
+
+class LaunchSettings(EntrySettings, MachineSettings, SchedulerSettings, RecoverySettings):
+    @property
+    def entry(self) -> str:
+        return self.script
+
+    @property
+    def scheduler(self) -> str:
+        return self.name
+
+
+class TrainSettings(
+    NameSettings,
+    t.SeedSettings,
+    t.ModelSettings,
+    t.DataSettings,
+    t.BatchSettings,
+    t.ScheduleSettings,
+    t.ParallelSettings,
+    t.CheckpointSettings,
+    t.EvalSettings,
+):
+    @property
+    def model_config_(self) -> str:
+        return self.config_path

@@ -4,132 +4,166 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from launcher.config.keys import canonical_key, is_comment, likely_typo_of, match_key
 from launcher.config.locate import SITE_DEFAULTS, TRAIN, find_config, missing_config
-from launcher.config.loose_json import Object, is_comment, read_config
+from launcher.config.loose_json import LocatedObject
 from launcher.config.model import brings_own_config
-from launcher.config.reader import read_section
-from launcher.config.settings import FILE, FLAGS, SITE, SPECS, Given, Settings
-from launcher.config.values import canonical_key, likely_typo_of, match_key, parse_value
+from launcher.config.reader import read_config, read_section
+from launcher.config.settings import SPECS, Layer, Origin, Settings, SourcedValue
+from launcher.config.values import parse_value
 from launcher.errors import InputError, raise_all, shorten
 
+Flags = Mapping[str, object]
+"""Values by key, not validated yet: the text of the command line, or a program's keyword arguments."""
+
 SECTIONS = ("pretrain", "launch", "finetune")
+EXAMPLE = 'It should read like {"pretrain": {"lr": 1e-5}}.'
 # Two ways to say one thing: the higher layer wins.
 RIVALS = [("epochs", "train_iters"), ("data", "dataset_config"), ("global_batch_size", "grad_accum")]
 # These may stand together in one layer: the batch arithmetic checks them against each other.
 COMPATIBLE = {"global_batch_size"}
 
 
-def resolve(flags: Mapping[str, Any], extra_args: Sequence[str] = ()) -> Settings:
-    """`flags` holds the text of the command line, by key."""
-    cli = parse_flags(flags)
-    site = _site_file()
-    without_file = Settings({**site.given, **cli})
-    path = _train_config(without_file)
-    file = _read_file(path, FILE) if path else _File()
-    if redirect := file.given.pop("config", None):
-        # As in the wrapper: a file can only redirect the model config, and only without --config.
-        if "config" not in cli:
-            file.given.setdefault("model_config", redirect)
-        elif redirect.value != cli["config"].value:
-            file.warnings.append(f"{redirect.where}: config is ignored; model_config names another model.")
-    settings = Settings({**site.given, **file.given, **cli}, tuple(extra_args), (*site.warnings, *file.warnings))
-    if lora := file.finetune or site.finetune:
-        settings = settings.warn(f"{lora}: the finetune section (LoRA) is ignored.")
-        settings = replace(settings, refusals=(_lora_refusal(lora),) * settings.bundled)
-    return settle_rivals(settings)
+@dataclass
+class _TrainConfig:
+    given: dict[str, SourcedValue] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    finetune_at: str = ""
+    """The file and line of its `finetune` section, if it has one."""
+
+
+def resolve(flags: Flags, extra_args: Sequence[str] = ()) -> Settings:
+    """Merge the working directory's configs with `flags`. Raises InputError for a bad key or value in any layer."""
+    cli = _parse_flags(flags, Layer.FLAGS)
+    site = _site_defaults()
+    path = _train_config_path(Settings({**site.given, **cli}))
+    file = _read_train_config(path, Layer.FILE) if path else _TrainConfig()
+    _apply_config_key(file, cli.get("config"))
+    settings = Settings(
+        given={**site.given, **file.given, **cli},
+        extra_args=tuple(extra_args),
+        warnings=(*site.warnings, *file.warnings),
+    )
+    finetune_at = file.finetune_at or site.finetune_at
+    if finetune_at:
+        settings = _without_lora(settings, finetune_at)
+    return _settle_rivals(settings)
 
 
 def site_settings() -> Settings:
-    return Settings(_site_file().given)
+    """The defaults, and the working directory's defaults.json."""
+    return Settings(_site_defaults().given)
 
 
-def parse_flags(flags: Mapping[str, Any], layer: int = FLAGS) -> dict[str, Given]:
+def override(settings: Settings, flags: Flags) -> Settings:
+    """`flags` as a new layer on top of settings that were stored earlier."""
+    top = max([Layer.FLAGS, *(one.layer for one in settings.given.values())]) + 1
+    given = {**settings.given, **_parse_flags(flags, top)}
+    derived = {key: one for key, one in settings.derived.items() if key not in flags}
+    return _settle_rivals(replace(settings, given=given, derived=derived))
+
+
+def _parse_flags(flags: Flags, layer: int) -> dict[str, SourcedValue]:
     given, problems = {}, []
     for key, raw in flags.items():
         spec = SPECS[key]
+        unsets = spec.default is None and str(raw).lower() in ("", "none", "null")
         try:
-            unset = spec.default is None and str(raw).lower() in ("", "none", "null")
-            given[key] = Given(None if unset else parse_value(spec, raw, "command line"), "cli", "", layer)
+            value = None if unsets else parse_value(spec, raw, "command line")
         except InputError as problem:
             problems.append(problem)
+        else:
+            given[key] = SourcedValue(value, Origin.CLI, layer=layer)
     raise_all(problems)
     return given
 
 
-def override(settings: Settings, flags: Mapping[str, Any]) -> Settings:
-    """Flags on top of settings that were stored earlier."""
-    top = max([FLAGS, *(given.layer for given in settings.given.values())]) + 1
-    return settle_rivals(replace(settings, given={**settings.given, **parse_flags(flags, top)}))
-
-
-def settle_rivals(settings: Settings) -> Settings:
+def _settle_rivals(settings: Settings) -> Settings:
     for first, second in RIVALS:
-        one, other = settings[first], settings[second]
-        if not (settings.chosen(first) and settings.chosen(second) and one.value):
+        if not (settings.chosen(first) and settings.chosen(second) and settings[first].value):
             continue
-        if one.layer != other.layer:
-            settings = settings.without(first if one.layer < other.layer else second)
+        if settings.layer(first) != settings.layer(second):
+            settings = settings.without(min(first, second, key=settings.layer))
         elif first not in COMPATIBLE:
             raise InputError(f"{settings.describe(first)} and {settings.describe(second)} clash.", "Give one of them.")
     return settings
 
 
-def _train_config(settings: Settings) -> Path | None:
-    name = settings.train.config
+def _train_config_path(settings: Settings) -> Path | None:
+    name = settings.text("config")
+    if not settings.chosen("config") and not _default_config_applies(settings):
+        return None
     path = find_config(TRAIN, name)
-    if not settings.chosen("config"):
-        # 8b has nothing to say about another model. The wrapper, though, applied the folder's own to any FM9G model.
-        pretrained = settings.train.pretrained_model
-        is_foreign = brings_own_config(pretrained) or not settings.launch.pass_settings
-        if is_foreign or ((pretrained or settings.train.model_config_) and not os.path.exists(f"{TRAIN}/{name}.json")):
-            return None
     if path is None:
         raise missing_config(TRAIN, name)
     return path
 
 
-@dataclass
-class _File:
-    given: dict[str, Given] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    finetune: str = ""
+def _default_config_applies(settings: Settings) -> bool:
+    """8b has nothing to say about another model. The wrapper, though, applied the folder's own to any FM9G model."""
+    pretrained = settings.text("pretrained_model")
+    if brings_own_config(pretrained) or not settings.entry.pass_settings:
+        return False
+    if pretrained or settings.text("model_config"):
+        return os.path.exists(f"{TRAIN}/{settings.text('config')}.json")
+    return True
 
 
-def _site_file() -> _File:
-    return _read_file(SITE_DEFAULTS, SITE) if SITE_DEFAULTS.is_file() else _File()
+def _apply_config_key(file: _TrainConfig, config_flag: SourcedValue | None) -> None:
+    """As in the wrapper, `config` inside a file only redirects the model config, and only without --config."""
+    redirect = file.given.pop("config", None)
+    if redirect is None:
+        return
+    if config_flag is None:
+        file.given.setdefault("model_config", redirect)
+    elif redirect.value != config_flag.value:
+        file.warnings.append(f"{redirect.where}: config is ignored; model_config names another model.")
 
 
-def _read_file(path: Path, layer: int) -> _File:
-    content, example = read_config(path), 'It should read like {"pretrain": {"lr": 1e-5}}.'
-    if not isinstance(content, Object):
-        raise InputError(f"{path} is not a train config.", example)
-    objects, file = [], _File()
+def _site_defaults() -> _TrainConfig:
+    return _read_train_config(SITE_DEFAULTS, Layer.SITE) if SITE_DEFAULTS.is_file() else _TrainConfig()
+
+
+def _read_train_config(path: Path, layer: Layer) -> _TrainConfig:
+    content, warnings = read_config(path)
+    if not isinstance(content, LocatedObject):
+        raise InputError(f"{path} is not a train config.", EXAMPLE)
+    sections, unknown, finetune_at = [], [], ""
     for written, body in content.items():
         name, where = match_key(written, SECTIONS), content.where(written)
-        if name == "finetune":
-            file.finetune = where if body else ""
-        elif name and isinstance(body, Object):
-            objects.append(body)
-        elif name and body is not None:
-            raise InputError(f"{where}: {name} must be an object, not {shorten(body)}.", example)
-        elif near := not name and likely_typo_of(written, SECTIONS):
-            raise InputError(f"Unknown section {shorten(written)} ({where}).", f"Did you mean {near}?")
-        elif canonical_key(written) in SPECS:
-            raise InputError(f'{where}: {written} stands outside "pretrain".', example)
-        elif not name and not is_comment(written):
-            file.warnings.append(f"{where}: unknown section {shorten(written)} is ignored.")
-    if file.warnings and not objects:
-        raise InputError(f'{path} has no "pretrain" section.', example)
-    section = read_section(SPECS, *objects)
-    file.given = {key: Given(value, "file", section.where[key], layer) for key, value in section.values.items()}
-    file.warnings += section.warnings
-    return file
+        if name is None:
+            _refuse_misplaced_key(written, where)
+            if not is_comment(written):
+                unknown.append(f"{where}: unknown section {shorten(written)} is ignored.")
+        elif name == "finetune":
+            finetune_at = where if body else ""
+        elif isinstance(body, LocatedObject):
+            sections.append(body)
+        elif body is not None:
+            raise InputError(f"{where}: {name} must be an object, not {shorten(body)}.", EXAMPLE)
+    if unknown and not sections:
+        raise InputError(f'{path} has no "pretrain" section.', EXAMPLE)
+    section = read_section(SPECS, *sections)
+    given = {key: SourcedValue(value, Origin.FILE, section.where[key], layer) for key, value in section.values.items()}
+    return _TrainConfig(given, [*warnings, *unknown, *section.warnings], finetune_at)
 
 
-def _lora_refusal(where: str) -> InputError:
-    return InputError(
+def _refuse_misplaced_key(written: str, where: str) -> None:
+    near = likely_typo_of(written, SECTIONS)
+    if near:
+        raise InputError(f"Unknown section {shorten(written)} ({where}).", f"Did you mean {near}?")
+    spec = SPECS.get(canonical_key(written))
+    if spec and not spec.added:
+        raise InputError(f'{where}: {written} stands outside "pretrain".', EXAMPLE)
+
+
+def _without_lora(settings: Settings, where: str) -> Settings:
+    settings = replace(settings, warnings=(*settings.warnings, f"{where}: the finetune section (LoRA) is ignored."))
+    if not settings.bundled:
+        return settings
+    refusal = InputError(
         f"{where} asks for LoRA, but the bundled entry point would train all weights at that rate.",
         "Remove the finetune section and set lr for full training, or name your own script with --entry.",
     )
+    return replace(settings, refusals=(refusal,))

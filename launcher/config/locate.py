@@ -10,13 +10,29 @@ PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = PACKAGE / "_bundled" if (PACKAGE / "_bundled").is_dir() else PACKAGE.parent
 TRAIN, MODEL, DATASET = "train_configs", "model_configs", "dataset_configs"
 SITE_DEFAULTS = Path(TRAIN, "defaults.json")
+FILE_ENDINGS = (
+    ".json",
+    ".jsonl",
+    ".txt",
+    ".model",
+    ".pt",
+    ".bin",
+    ".csv",
+    ".tsv",
+    ".gz",
+    ".parquet",
+    ".safetensors",
+)
 
 
 def find_config(folder: str, name: str) -> Path | None:
+    """The file that `name` means among the configs of `folder`, one of TRAIN, MODEL and DATASET."""
     stem = name.removesuffix(".json")
-    as_path = [Path(os.path.expanduser(name))] if name.lower().endswith(".json") or "/" in name else []
-    candidates = [*as_path, Path(folder, f"{stem}.json"), BUNDLED / folder / f"{stem}.json"]
-    candidates += [root / folder / f"{stem.strip().lower()}.json" for root in (Path(), BUNDLED)]
+    candidates = []
+    if name.lower().endswith(".json") or "/" in name:
+        candidates.append(Path(os.path.expanduser(name)))
+    for spelling in (stem, stem.strip().lower()):
+        candidates += [Path(folder, f"{spelling}.json"), BUNDLED / folder / f"{spelling}.json"]
     # os.path, unlike pathlib, answers no for a name that is too long.
     return next((path for path in candidates if os.path.isfile(path)), None)
 
@@ -50,16 +66,12 @@ def is_hub_name(name: str) -> bool:
     )
 
 
-FILE_ENDINGS = (
-    ".json",
-    ".jsonl",
-    ".txt",
-    ".model",
-    ".pt",
-    ".bin",
-    ".csv",
-    ".tsv",
-    ".gz",
-    ".parquet",
-    ".safetensors",
-)
+def cached_hub_file(repo: str, name: str) -> Path | None:
+    """A file of a hub model, if Hugging Face's cache has it. The hub is not asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(repo, name)
+    except ValueError:  # No model could have such a name.
+        return None
+    return Path(found) if isinstance(found, str) else None

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from launcher.config.encodings import detect_encoding
-from launcher.config.values import NUMBER, Number
+from launcher.config.keys import is_comment
+from launcher.config.values import NUMBER
 from launcher.errors import InputError, shorten
 
-MAX_BYTES = 10_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 500_000
 CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
@@ -27,7 +26,14 @@ TOKEN = re.compile(
 )
 
 
-class Object(dict[str, Any]):
+class Number(str):
+    """A JSON number as it was written, so that `2.40` can still serve as a name."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class LocatedObject(dict[str, object]):
     """A JSON object that knows where its keys stand."""
 
     def __init__(self, path: Path, line: int) -> None:
@@ -36,43 +42,31 @@ class Object(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
     def where(self, key: str = "") -> str:
+        """`file:line` of a key, or of the object itself."""
         return f"{self.path}:{self.lines.get(key, self.line)}"
 
 
-def read_text(path: Path) -> str:
-    """A small text file in any usual encoding, with its line ends made `\\n`."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over 10 MB, too large for a config.", "Is it a data file? Use --data.")
-    try:
-        text = raw.decode(detect_encoding(raw) or "utf-8")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: cannot tell the file's encoding.", "Save it as UTF-8.") from None
-    return re.sub(r"\r+\n?", "\n", text)
+def parse_loose_json(text: str, path: Path) -> object:
+    """Objects come as `LocatedObject`s, and numbers as `Number`s. `path` is for messages."""
+    return _Parser(path, text).document()
 
 
-def read_config(path: Path) -> Any:
-    """The content of a config. Objects are `Object`s, and numbers are `Number`s."""
-    return _Parser(path, read_text(path)).document()
-
-
-def plain(content: Any) -> Any:
+def plain(content: object) -> Any:
     """The same content in the types that `json.loads` gives."""
     if isinstance(content, Number):
         return int(content) if re.fullmatch(r"[+-]?[\d_]{1,100}", content) else float(content)
     if isinstance(content, dict):
         return {key: plain(value) for key, value in content.items()}
-    return [plain(item) for item in content] if isinstance(content, list) else content
+    if isinstance(content, list):
+        return [plain(item) for item in content]
+    return content
 
 
 class _Parser:
     def __init__(self, path: Path, text: str) -> None:
-        self.path, self.line, self.values = path, 1, 0
+        self.path = path
+        self.line = 1
+        self.values = 0
         self.tokens = self._scan(text)
         self.kind, self.token = next(self.tokens)
 
@@ -85,7 +79,7 @@ class _Parser:
         while True:
             yield "end", ""
 
-    def document(self) -> Any:
+    def document(self) -> object:
         if self.kind == "end":
             raise InputError(f"{self.path} is empty.", "Write the config in it, or remove it.")
         content = self._value(0)
@@ -103,7 +97,7 @@ class _Parser:
         found = shorten(self.token) if self.token else "the end of the file"
         self._fail(f"expected {what}, found {found}", "Look for a missing comma, bracket or straight quote.")
 
-    def _value(self, depth: int) -> Any:
+    def _value(self, depth: int) -> object:
         self.values += 1
         if depth > MAX_DEPTH or self.values > MAX_VALUES:
             self._fail(f"over {MAX_DEPTH} levels deep or {MAX_VALUES:,} values", "Is this really a config?")
@@ -112,7 +106,7 @@ class _Parser:
         if self.token == "[":
             return [self._value(depth + 1) for _ in self._members("]")]
         if self.kind == "string":
-            value: Any = self._string()
+            value: object = self._string()
         elif self.token.lower() in CONSTANTS:
             value = CONSTANTS[self.token.lower()]
         elif re.fullmatch(NUMBER + "|NaN|-?Infinity", self.token[:200]):
@@ -123,6 +117,7 @@ class _Parser:
         return value
 
     def _members(self, closing: str) -> Iterator[None]:
+        """Yields once for each member of the array or object that begins here, for the caller to read it."""
         self._advance()
         while self.token != closing:
             yield
@@ -132,12 +127,13 @@ class _Parser:
                 self._expected(f"a comma or {closing}")
         self._advance()
 
-    def _object(self, depth: int) -> Object:
-        content = Object(self.path, self.line)
+    def _object(self, depth: int) -> LocatedObject:
+        content = LocatedObject(self.path, self.line)
         for _ in self._members("}"):
             if self.kind != "string" and not (self.kind == "word" and self.token[0].isalpha()):
                 self._expected("a key")
-            key, line = self._string() if self.kind == "string" else self.token, self.line
+            key = self._string() if self.kind == "string" else self.token
+            line = self.line
             self._advance()
             if self.token != ":":
                 self._expected("a colon")
@@ -159,7 +155,3 @@ class _Parser:
             return str(json.loads(f'"{body}"', strict=False))
         except ValueError:
             self._fail(f"bad escape in {shorten(body)}", "Write a backslash as two, or use / in paths.")
-
-
-def is_comment(key: str) -> bool:
-    return key.startswith(("_comment", "__", "//", "#", "$")) or key.lower() in ("comment", "description")

@@ -1,101 +1,178 @@
-"""The merged settings of one launch, each with where it came from."""
+"""The settings of one launch, each with where it came from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
-from typing import Any, Literal, TypeVar
 
-from launcher.config.fields import Frozen, specs_of
-from launcher.config.launching import LaunchSettings
-from launcher.config.training import TrainSettings
+from launcher.config.fields import SettingValue, specs_of
+from launcher.config.launching import (
+    EntrySettings,
+    LaunchSettings,
+    MachineSettings,
+    NameSettings,
+    RecoverySettings,
+    SchedulerSettings,
+    TrainSettings,
+)
+from launcher.config.training import JOB_GROUPS
 from launcher.config.values import parse_value
 from launcher.errors import InputError
-from launcher.storage import Json
+from launcher.storage import Record
+from launcher.strenum import StrEnum
 
-TRAIN_SPECS = specs_of(TrainSettings)
-SPECS = {**TRAIN_SPECS, **specs_of(LaunchSettings)}
+# The order is released: an entry point's arguments and the IDs of a sweep's runs follow it.
+JOB_SPECS = specs_of(*JOB_GROUPS)
+TRAIN_SPECS = specs_of(NameSettings) | JOB_SPECS
+SPECS = TRAIN_SPECS | specs_of(EntrySettings, MachineSettings, SchedulerSettings, RecoverySettings)
 
-Source = Literal["default", "file", "cli", "derived"]
-Model = TypeVar("Model", bound=Frozen)
-DEFAULT, SITE, FILE, FLAGS = range(4)
+
+class Origin(StrEnum):
+    DEFAULT = "default"
+    FILE = "file"
+    CLI = "cli"
+    """A flag, or a keyword argument of the API."""
+    DERIVED = "derived"
+
+
+class Layer(IntEnum):
+    """The higher wins. The flags of each resume make a further layer above these."""
+
+    DEFAULT = 0
+    SITE = 1
+    FILE = 2
+    FLAGS = 3
 
 
 @dataclass(frozen=True)
-class Given:
-    value: Any
-    source: Source
+class SourcedValue:
+    """A setting's value, and where it came from. Run records and jobs store these fields."""
+
+    value: SettingValue
+    source: Origin
     where: str = ""
     """A file and line; or, for a derived value, the reason."""
-    layer: int = DEFAULT
+    layer: int = Layer.DEFAULT
 
 
-def build(model: type[Model], values: Mapping[str, Any]) -> Model:
-    """`values` have been through `parse_value`. Building pydantic's validator too would slow each dry run."""
-    own = {name: values[key] for name in model.model_fields if (key := name.rstrip("_")) in values}
-    return model.model_construct(**own)
+class StoredSettings(Record):
+    """Settings as a run record or a job holds them."""
+
+    given: dict[str, SourcedValue]
+    extra_args: tuple[str, ...]
+
+
+class ReportedValue(Record):
+    """A setting in JSON output."""
+
+    value: SettingValue
+    source: Origin
 
 
 @dataclass(frozen=True)
 class Settings:
-    given: Mapping[str, Given] = field(default_factory=dict)
-    """Every value that is not simply the built-in default."""
+    given: Mapping[str, SourcedValue] = field(default_factory=dict)
+    """What the user set, in files and by flags. Nothing that is derived ever changes it."""
+    derived: Mapping[str, SourcedValue] = field(default_factory=dict)
+    """What follows from other settings or from the machine. It takes the place of a given value such as `auto`."""
     extra_args: tuple[str, ...] = ()
+    """The words after `--`, for the entry point."""
     warnings: tuple[str, ...] = ()
     refusals: tuple[InputError, ...] = ()
     """What a dry run may show, but a launch must not do."""
 
+    def __getitem__(self, key: str) -> SourcedValue:
+        return self.derived.get(key) or self.given.get(key) or SourcedValue(SPECS[key].default, Origin.DEFAULT)
+
+    @cached_property
+    def values(self) -> dict[str, SettingValue]:
+        """All that are not left at their defaults."""
+        return {key: one.value for key, one in {**self.given, **self.derived}.items()}
+
+    def text(self, key: str) -> str:
+        """The value of a setting that takes text."""
+        return str(self[key].value)
+
+    def chosen(self, key: str) -> bool:
+        """Whether the user set it, in a file or by a flag."""
+        return key in self.given
+
+    def layer(self, key: str) -> int:
+        return self.given[key].layer if key in self.given else Layer.DEFAULT
+
+    def describe(self, key: str) -> str:
+        """Such as `lr 0.001 (train_configs/8b.json:4)`, for a message."""
+        one = self[key]
+        return f"{key} {one.value} ({one.where or one.source})"
+
+    # The launcher's own groups. Those of training exist only in a TrainJob, where they are resolved.
+    @cached_property
+    def names(self) -> NameSettings:
+        return NameSettings.from_values(self.values)
+
+    @cached_property
+    def entry(self) -> EntrySettings:
+        return EntrySettings.from_values(self.values)
+
+    @cached_property
+    def machines(self) -> MachineSettings:
+        return MachineSettings.from_values(self.values)
+
+    @cached_property
+    def scheduler(self) -> SchedulerSettings:
+        return SchedulerSettings.from_values(self.values)
+
+    @cached_property
+    def recovery(self) -> RecoverySettings:
+        return RecoverySettings.from_values(self.values)
+
     @cached_property
     def train(self) -> TrainSettings:
-        return build(TrainSettings, {key: given.value for key, given in self.given.items()})
+        return TrainSettings.from_values(self.values)
 
     @cached_property
     def launch(self) -> LaunchSettings:
-        return build(LaunchSettings, {key: given.value for key, given in self.given.items()})
+        return LaunchSettings.from_values(self.values)
 
     @property
     def bundled(self) -> bool:
         """Whether the bundled entry point will run."""
-        return not self.launch.entry
+        return not self.entry.script
 
-    def __getitem__(self, key: str) -> Given:
-        return self.given.get(key) or Given(SPECS[key].default, "default")
-
-    def chosen(self, key: str) -> bool:
-        """Whether the user set it, in a file or by a flag."""
-        return self[key].source in ("file", "cli")
-
-    def describe(self, key: str) -> str:
-        given = self[key]
-        return f"{key} {given.value} ({given.where or given.source})"
-
-    def derive(self, reason: str, **values: Any) -> "Settings":
-        """Set values that follow from others. A value that the user already chose stays theirs."""
-        derived = {
-            key: Given(value, "derived", reason)
-            for key, value in values.items()
-            if not (self.chosen(key) and self[key].value == value)
-        }
-        return replace(self, given={**self.given, **derived})
+    def derive(self, reason: str, **values: SettingValue) -> "Settings":
+        """With values that follow from others. One that equals what the user chose is still shown as theirs."""
+        derived = dict(self.derived)
+        for key, value in values.items():
+            if self.chosen(key) and self.given[key].value == value:
+                derived.pop(key, None)
+            else:
+                derived[key] = SourcedValue(value, Origin.DERIVED, reason)
+        return replace(self, derived=derived)
 
     def without(self, *keys: str) -> "Settings":
-        return replace(self, given={key: given for key, given in self.given.items() if key not in keys})
+        """With these back at their defaults."""
+        return replace(
+            self,
+            given={key: one for key, one in self.given.items() if key not in keys},
+            derived={key: one for key, one in self.derived.items() if key not in keys},
+        )
 
-    def warn(self, *warnings: str) -> "Settings":
-        return replace(self, warnings=(*self.warnings, *warnings))
+    def report(self) -> dict[str, ReportedValue]:
+        return {key: ReportedValue(value=self[key].value, source=self[key].source) for key in SPECS}
 
-    def report(self) -> Json:
-        return {key: {"value": self[key].value, "source": self[key].source} for key in SPECS}
-
-    def to_json(self) -> Json:
-        return {
-            "given": {key: vars(given) for key, given in self.given.items()},
-            "extra_args": self.extra_args,
-        }
+    def to_stored(self) -> StoredSettings:
+        return StoredSettings(given={**self.given, **self.derived}, extra_args=self.extra_args)
 
     @classmethod
-    def from_json(cls, stored: Json) -> "Settings":
-        given = {}
-        for key, item in stored["given"].items():
-            value = item["value"] if item["value"] is None else parse_value(SPECS[key], item["value"], "stored")
-            given[key] = Given(**{**item, "value": value})
-        return cls(given, tuple(stored["extra_args"]))
+    def from_stored(cls, stored: StoredSettings) -> "Settings":
+        given, derived = {}, {}
+        for key, one in stored.given.items():
+            if key not in SPECS:
+                raise InputError(f"The stored settings have {key}, which this fmlaunch lacks.", "Upgrade fmlaunch.")
+            if one.value is not None:
+                one = replace(one, value=parse_value(SPECS[key], one.value, "stored"))
+            if one.source is Origin.DERIVED:
+                derived[key] = one
+            else:
+                given[key] = one
+        return cls(given, derived, stored.extra_args)

@@ -1,115 +1,82 @@
-"""The entry point's arguments: written by the launcher, and read back by the bundled entry point."""
+"""The bundled entry point's arguments: rendered from a TrainJob by the launcher, and parsed by each worker."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import logging
+from collections.abc import Sequence
 
-from launcher.config.settings import TRAIN_SPECS, build
-from launcher.config.training import TrainSettings
-from launcher.config.values import as_text, canonical_key, parse_value
+import click
+
+from launcher.config.fields import SettingValue
+from launcher.config.fm9g.arguments import CARRIED_KEYS, wrapper_args
+from launcher.config.job import JobPaths, TrainJob
+from launcher.config.keys import canonical_key
+from launcher.config.settings import JOB_SPECS, TRAIN_SPECS
+from launcher.config.values import as_text, parse_value
 from launcher.errors import InputError, closest, shorten
 
-VOCAB = "./tokenizer/vocab.txt"
+logger = logging.getLogger(__name__)
+
+# The wrapper gives these with no value.
 SWITCHES = ("offload", "load_grad", "async_save")
-LOADER = (
-    "dataloader_num_threads",
-    "dataloader_prefetch",
-    "dataloader_num_workers",
-    "dataloader_prefetch_factor",
-)
-# The wrapper's order, which `entry` scripts that read sys.argv may rely on.
-ORDER = """
-    batch_size train_iters save_iters save_name max_length lr inspect_iters warmup_iters drop_iters
-    lr_scheduler offload vocab flash tensorboard_all_tasks ignore_cuda_oom stop_when_end only_run_dataloader
-    eps strict_state_dict only_load_model resume_no_optimze tokenizer_path weight_decay tp_size
-    parallel_load_datastate load_dataloader_ckpt drop_begin drop_rate use_checkpoint
-"""
-# New settings that the wrapper's own flags carry.
-CARRIED = ("model_config", "weight_decay", "offload")
-PLACES = ("save", "save_name", "save_model", "vocab", "log_dir", "tensorboard", "cache_dir")
-ALIASES = {"dataset": "dataset_config", "load": "resume_ckpt"}
+PATH_NAMES = [field.name for field in dataclasses.fields(JobPaths)]
+# The wrapper's names for two settings.
+ALIASES = {"dataset_config": "--dataset", "resume_ckpt": "--load"}
 
 
-@dataclass(frozen=True)
-class Places:
-    """Where the entry point reads and writes, spelled as it will see them."""
-
-    model_config: str
-    dataset: str
-    save: str
-    save_model: str
-    log_dir: str
-    tensorboard: str
-    load: str
-    cache_dir: str
-
-
-def wrapper_args(train: TrainSettings, places: Places, bundled: bool = False) -> list[str]:
-    def pair(key: str) -> list[str]:
-        value = getattr(train, key)
-        return [TRAIN_SPECS[key].flag, as_text(int(value) if isinstance(value, bool) else value)]
-
-    special = {
-        "save_name": ["--save-name", "fm9g_live_checkpoint"],
-        "vocab": ["--vocab", VOCAB],
-        "weight_decay": ["--weight-decay", as_text(train.weight_decay)],
-        "offload": ["--offload"] * bool(train.offload) + ["auto"] * (bundled and train.offload == "auto"),
-    }
-    args = ["--model-config", places.model_config]
-    for key in ORDER.split():
-        args += special[key] if key in special else pair(key)
-    if train.load_grad:
-        args += [TRAIN_SPECS["load_grad"].flag, *pair("grad_ckpt_num")]
-    if train.async_save:
-        args += [TRAIN_SPECS["async_save"].flag]
-    if train.dataloader == "indexed" or bundled:
-        args += [word for key in LOADER for word in pair(key)]
-    if train.save:
-        args += ["--save", places.save, "--save-model", places.save_model]
-    args += ["--log-dir", places.log_dir, "--tensorboard", places.tensorboard, "--dataset", places.dataset]
-    return args + (["--load", places.load] if places.load else [])
-
-
-def bundled_args(train: TrainSettings, places: Places) -> list[str]:
-    """The wrapper's arguments, then each new setting that is not at its default."""
-    args = wrapper_args(train, places, bundled=True)
-    for key, spec in TRAIN_SPECS.items():
-        value = getattr(train, spec.attribute)
-        if spec.role == "trainer" and key not in CARRIED and value != spec.default:
+def render_trainer_args(job: TrainJob) -> list[str]:
+    """The wrapper's arguments, then each setting of our own that is not at its default."""
+    args = wrapper_args(job, bundled=True)
+    for key, value in job.to_values().items():
+        spec = JOB_SPECS[key]
+        if spec.role == "trainer" and key not in CARRIED_KEYS and value != spec.default:
             args += [spec.flag, as_text(value)]
-    return [*args, "--cache_dir", places.cache_dir]
+    return [*args, "--cache_dir", job.paths.cache_dir]
 
 
-@dataclass(frozen=True)
-class EntryArgs:
-    train: TrainSettings
-    """With model_config, dataset_config and resume_ckpt as paths."""
-    places: Mapping[str, str]
+def parse_trainer_args(args: Sequence[str]) -> TrainJob:
+    """The job that `args` describe. As in the old trainer, nothing is offloaded or saved unless they say so."""
+    return with_arguments(TrainJob.from_values({"offload": False, "save": False}), args)
 
 
-def parse_entry_args(args: Sequence[str]) -> EntryArgs:
-    values: dict[str, Any] = {"offload": False}
-    places = {"log_dir": "./data/checkpoints/logs/run", "cache_dir": "./data/cache", "vocab": VOCAB}
-    words = list(args)
-    while words:
-        flag, joined, text = words.pop(0).partition("=")
-        key = canonical_key(flag.removeprefix("--"))
-        key = ALIASES.get(key, key)
-        if not flag.startswith("--") or key not in (*PLACES, *TRAIN_SPECS):
-            near = closest(key, TRAIN_SPECS)
-            raise InputError(
-                f"The bundled entry point has no argument {shorten(flag)}.",
-                f"Did you mean --{near}?" if near else "To run another script, name it with --entry.",
-            )
-        if not joined:
-            if key in SWITCHES and (not words or words[0].startswith("--")):
-                text = "True"
-            elif not words:
-                raise InputError(f"{flag} needs a value.", f"Write {flag} VALUE.")
-            else:
-                text = words.pop(0)
-        if key in PLACES:
-            places[key] = text
+def with_arguments(job: TrainJob, args: Sequence[str]) -> TrainJob:
+    """`job`, with what `args` say on top."""
+    if not args:
+        return job
+    texts = _parse(args)
+    paths = {name: text for name, text in texts.items() if name in PATH_NAMES}
+    values: dict[str, SettingValue] = {"save": True} if "save" in paths else {}
+    for key, text in texts.items():
+        if key in JOB_SPECS and key not in paths:
+            values[key] = parse_value(JOB_SPECS[key], text, "entry point's arguments")
+        elif key in TRAIN_SPECS and key not in paths:
+            logger.warning(f"--{key} has no effect among the entry point's arguments; it is fmlaunch's own.")
+    return TrainJob.from_values(job.to_values() | values, dataclasses.replace(job.paths, **paths))
+
+
+def _parse(args: Sequence[str]) -> dict[str, str]:
+    """The text of each argument that is given, by key. Of two, the later holds."""
+    options: list[click.Parameter] = []
+    for key in dict.fromkeys([*TRAIN_SPECS, *PATH_NAMES, "save_name"]):
+        names = [key, f"--{key}", ALIASES[key]] if key in ALIASES else [f"--{key}"]
+        if key in SWITCHES:
+            options.append(click.Option(names, is_flag=False, flag_value="True"))
         else:
-            values[key] = parse_value(TRAIN_SPECS[key], text, "entry point's arguments")
-    return EntryArgs(build(TrainSettings, {**values, "save": "save" in places}), places)
+            options.append(click.Option(names))
+    command = click.Command("entry point", params=options, add_help_option=False)
+    try:
+        context = command.make_context(None, list(args), token_normalize_func=canonical_key, allow_extra_args=True)
+    except click.NoSuchOption as error:
+        raise _unknown_argument(error.option_name) from None
+    except click.BadOptionUsage as error:
+        raise InputError(f"{error.option_name} needs a value.", f"Write {error.option_name} VALUE.") from None
+    if context.args:
+        raise _unknown_argument(context.args[0])
+    return {key: text for key, text in context.params.items() if text is not None}
+
+
+def _unknown_argument(word: str) -> InputError:
+    near = closest(canonical_key(word.removeprefix("--")), TRAIN_SPECS)
+    return InputError(
+        f"The bundled entry point has no argument {shorten(word)}.",
+        f"Did you mean --{near}?" if near else "To run another script, name it with --entry.",
+    )

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.config.dataset import Source, named_sources, training_sources
-from launcher.config.training import TrainSettings
+from launcher.config.dataset import DataSource, named_sources, training_sources
+from launcher.config.job import TrainJob
+from launcher.config.training import DataSettings, EvalSettings
 from launcher.data.cache.build import Recipe, Task, check_broken
 from launcher.data.cache.index import Layout, SourceRows, build_rows, whole_summary
 from launcher.data.cache.workers import WAIT_S, OnProgress, exclusively, run_tasks
@@ -20,6 +21,33 @@ from launcher.data.sources.parts import split_file
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError, LaunchError
 from launcher.storage import FORMAT, Json, digest
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """The part of a job that decides its rows."""
+
+    data: DataSettings
+    evaluation: EvalSettings
+    max_length: int
+    epochs: float | None
+    seed: int
+    cache_dir: str
+
+    @classmethod
+    def of(cls, job: TrainJob) -> "DataConfig":
+        return cls(
+            data=job.data,
+            evaluation=job.evaluation,
+            max_length=job.batch.max_length,
+            epochs=job.batch.epochs,
+            seed=job.seed,
+            cache_dir=job.paths.cache_dir,
+        )
+
+    def unpacked(self) -> "DataConfig":
+        """The same, with a row for each document."""
+        return replace(self, data=self.data.model_copy(update={"packing": False}))
 
 
 @dataclass(frozen=True)
@@ -54,19 +82,17 @@ class _Request:
         ]
 
 
-def prepare_data(
-    train: TrainSettings, tokenizer: Tokenizer, cache_dir: str, on_progress: OnProgress = lambda _: None
-) -> RunData:
-    """`train.dataset_config` is a path."""
-    sources, notes = training_sources(train)
-    planner = _Planner(train, tokenizer, Path(cache_dir, f"v{FORMAT}"))
+def prepare_data(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress = lambda _: None) -> RunData:
+    cache_dir = config.cache_dir
+    sources, notes = training_sources(config.data)
+    planner = _Planner(config, tokenizer, Path(cache_dir, f"v{FORMAT}"))
     training, evaluation = [], []
     for source in sources:
         check_source(source)
         splits = find_splits(source)
-        held_out = 0 if splits.evaluation or train.eval_data else train.eval_share
+        held_out = 0 if splits.evaluation or config.evaluation.eval_data else config.evaluation.eval_share
         training.append(planner.request(source, splits.train, held_out))
-        if held_out or (splits.evaluation and not train.eval_data):
+        if held_out or (splits.evaluation and not config.evaluation.eval_data):
             evaluation.append(planner.request(source, splits.evaluation or splits.train, held_out, evaluates=True))
         if splits.unread:
             notes.append(
@@ -76,51 +102,66 @@ def prepare_data(
             notes.append(
                 f"{source.name}: {len(splits.evaluation + splits.unused)} validation or test files are not trained on."
             )
-    for source in named_sources(train.eval_data, "eval_data", train) if train.eval_data else []:
+    eval_data = config.evaluation.eval_data
+    for source in named_sources(eval_data, "eval_data", config.data)[0] if eval_data else []:
         check_source(source)
         splits = find_splits(source)
         evaluation.append(planner.request(source, splits.evaluation or splits.train, 0, evaluates=True))
 
     with _writing(cache_dir):
         _build_missing(training + evaluation, tokenizer, on_progress)
-    streams = [_stream(request, train) for request in training]
+    streams = [_stream(request, config) for request in training]
     # A source of a few records may have none in the held-out share; the others can still be evaluated on.
     unheld = [one for one in evaluation if one.layout.is_held_out and not _summary(one)["rows"]]
     notes += [f"{one.recipe.source.name}: eval_share holds out none of its records." for one in unheld]
     if unheld and unheld == evaluation:
-        raise InputError(f"eval_share {train.eval_share} holds out no record.", "Raise it, or name --eval_data.")
+        raise InputError(
+            f"eval_share {config.evaluation.eval_share} holds out no record.", "Raise it, or name --eval_data."
+        )
     held = [_open(request) for request in evaluation if request not in unheld]
-    passes = [min(1.0, (train.eval_rows or rows.rows) / rows.rows) for rows in held]
+    passes = [min(1.0, (config.evaluation.eval_rows or rows.rows) / rows.rows) for rows in held]
     identity = [[s.rows.summary["hash"], s.rows.rows, s.rows.tokens, s.weight / streams[0].weight] for s in streams]
     return RunData(
-        Mixture(streams, train.seed),
+        Mixture(streams, config.seed),
         Mixture([Stream(rows, rows.tokens, share) for rows, share in zip(held, passes, strict=True)], 0)
         if held
         else None,
-        digest([identity, train.seed, train.max_length, train.packing]),
+        digest([identity, config.seed, config.max_length, config.data.packing]),
         notes,
     )
 
 
 @dataclass(frozen=True)
 class _Planner:
-    train: TrainSettings
+    config: DataConfig
     tokenizer: Tokenizer
     cache: Path
 
-    def request(self, source: Source, files: list[str], held_out: float, evaluates: bool = False) -> _Request:
-        train = self.train
-        version = hashlib.sha256(Path(source.transforms).read_bytes()).hexdigest() if source.transforms else ""
-        recipe = Recipe(source, train.stage == "pt", train.seed, version, train.max_bad_records)
+    def request(self, source: DataSource, files: list[str], held_out: float, evaluates: bool = False) -> _Request:
+        config = self.config
+        version = (
+            hashlib.sha256(Path(source.options.transforms).read_bytes()).hexdigest()
+            if source.options.transforms
+            else ""
+        )
+        recipe = Recipe(source, config.data.stage == "pt", config.seed, version, config.data.max_bad_records)
         shaping = [
-            [self.tokenizer.fingerprint, train.stage, source.src_txt, source.tgt_txt, source.layout],
-            [source.text_unit, source.data_encoding],
-            [version, train.seed, source.incontext_weight] if version else None,
+            [
+                self.tokenizer.fingerprint,
+                config.data.stage,
+                source.options.src_txt,
+                source.options.tgt_txt,
+                source.layout,
+            ],
+            [source.options.text_unit, source.options.data_encoding],
+            [version, config.seed, source.options.incontext_weight] if version else None,
         ]
         keys = {path: digest([shaping, suffix_of(path), file_identity(path)]) for path in files}
         # Evaluation rows are the same for every seed, so that runs can be compared.
-        cutting = Cutting(train.max_length, 0 if evaluates else train.seed, source.oversize_rule, source.do_compact)
-        layout = Layout(cutting, train.packing, held_out, num_samples=source.num_samples)
+        cutting = Cutting(
+            config.max_length, 0 if evaluates else config.seed, source.options.oversize_rule, source.options.do_compact
+        )
+        layout = Layout(cutting, config.data.packing, held_out, num_samples=source.num_samples)
         if evaluates:
             layout = replace(layout, is_held_out=bool(held_out), num_samples=None)
         return _Request(recipe, keys, layout, self.cache)
@@ -181,7 +222,7 @@ def _open(request: _Request) -> SourceRows:
     return SourceRows(source.name, request.prefix, summary)
 
 
-def _stream(request: _Request, train: TrainSettings) -> Stream:
+def _stream(request: _Request, config: DataConfig) -> Stream:
     source, rows = request.recipe.source, _open(request)
-    passes = train.epochs if source.allow_repeat else min(1.0, train.epochs or 1.0)
-    return Stream(rows, source.abs_weight or rows.tokens, passes)
+    passes = config.epochs if source.options.allow_repeat else min(1.0, config.epochs or 1.0)
+    return Stream(rows, source.options.abs_weight or rows.tokens, passes)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from launcher.config.training import TrainSettings
+from launcher.config.training import BatchSettings
 from launcher.console import columns
 from launcher.data.prepare import RunData
 from launcher.data.sampling.mixture import IGNORED, Batch, Mixture
@@ -13,19 +13,19 @@ OPEN, CLOSE = "⟦", "⟧"
 SHOWN_CHARS = 1500
 
 
-def budget_rows(train: TrainSettings, mixture: Mixture, rows_per_update: int) -> int:
+def budget_rows(batch: BatchSettings, mixture: Mixture, rows_per_update: int) -> int:
     """The rows that the run will see, or that it will see within the schedule's horizon if it never stops."""
-    wanted = train.train_iters * rows_per_update
-    return wanted if mixture.length is None else mixture.length if train.epochs else min(wanted, mixture.length)
+    wanted = batch.train_iters * rows_per_update
+    return wanted if mixture.length is None else mixture.length if batch.epochs else min(wanted, mixture.length)
 
 
-def data_report(train: TrainSettings, data: RunData, tokenizer: Tokenizer, rows_per_update: int) -> Json:
-    rows = budget_rows(train, data.train, rows_per_update)
+def data_report(batch: BatchSettings, data: RunData, tokenizer: Tokenizer, rows_per_update: int) -> Json:
+    rows = budget_rows(batch, data.train, rows_per_update)
     return {
         "rows": rows,
         "updates": -(-rows // rows_per_update),
-        "sources": _sources(data.train, rows, train.max_length),
-        "evaluation": _sources(data.evaluation, data.evaluation.length or 0, train.max_length)
+        "sources": _sources(data.train, rows, batch.max_length),
+        "evaluation": _sources(data.evaluation, data.evaluation.length or 0, batch.max_length)
         if data.evaluation
         else [],
         "first_row": marked_text(data.train.batch(0, 1), tokenizer),

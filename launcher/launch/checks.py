@@ -7,20 +7,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.config.dataset import Source, named_sources, training_sources
+from launcher.config.dataset import DataSource, named_sources, training_sources
 from launcher.config.locate import is_hub_name
 from launcher.config.model import check_same_shape, load_model_spec
+from launcher.config.parallel import ParallelDims, check_tensor_parallel
 from launcher.data.sources.files import check_source
 from launcher.data.tokenizers.locate import choose_tokenizer
 from launcher.errors import FailureKind, InputError, LaunchError
-from launcher.hardware.gpu_specs import Card
+from launcher.hardware.gpu_specs import GpuSpec
 from launcher.hardware.host import usable_memory
 from launcher.launch.plan import CERTAIN, LaunchPlan
 from launcher.launch.topology import Findings
-from launcher.sizing.fit import disk_bytes, fits, setup_for, suggestions
-from launcher.sizing.memory import Setup, estimate
+from launcher.sizing.fit import fits, suggestions, workload_of
+from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
+from launcher.sizing.memory import Workload, estimate_memory
 from launcher.sizing.policy import STATE_BYTES
-from launcher.storage import Json
 from launcher.units import GIB, size
 
 ELSEWHERE = "To train on a cluster use --scheduler; to see the command use --dry-run."
@@ -37,14 +38,6 @@ def check_plan(plan: LaunchPlan) -> LaunchPlan:
             _check_training(plan, found)
     _check_gpus_are_free(plan, found)
     return replace(plan, warnings=found.warnings, problems=found.problems)
-
-
-def check_tensor_parallel(config: Json, tp_size: int) -> None:
-    for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        if isinstance(count := config.get(key), int) and count % tp_size:
-            choices = [str(tp) for tp in range(1, 9) if count % tp == 0]
-            hint = f"Use one that does: {', '.join(choices)}."
-            raise InputError(f"tp_size {tp_size} does not divide the model's {key}, {count}.", hint, CERTAIN)
 
 
 @contextlib.contextmanager
@@ -71,52 +64,64 @@ def _check_folder(plan: LaunchPlan, found: Findings) -> None:
 
 
 def _check_training(plan: LaunchPlan, found: Findings) -> None:
-    train, model = plan.trainer, None
-    if os.path.exists(train.model_config_) or is_hub_name(train.model_config_):
+    job, model = plan.job, None
+    if os.path.exists(job.model.config_path) or is_hub_name(job.model.config_path):
         with _noting(found, CERTAIN):
-            model = load_model_spec(train)
+            model = load_model_spec(job.model.config_path)
             found.warnings += model.warnings
     with _noting(found):
-        choose_tokenizer(train.tokenizer_path, model.vocab_size if model else None)
+        choose_tokenizer(job.model.tokenizer_path, model.vocab_size if model else None)
     _check_data(plan, found)
-    if not model or train.only_run_dataloader:
+    if not model or job.data.only_run_dataloader:
         return
-    with _noting(found):
-        check_tensor_parallel(model.text_config, train.tp_size)
-    if plan.start and plan.start.checkpoint and train.strict_state_dict:
+    with _noting(found, CERTAIN):
+        check_tensor_parallel(model.text_config, job.parallel.tp_size)
+    if plan.start and plan.start.checkpoint and job.model.strict_state_dict:
         with _noting(found):
-            check_same_shape(plan.start.checkpoint.manifest["model"], model.config, plan.start.checkpoint.path)
+            check_same_shape(plan.start.checkpoint.manifest.model, model.config, plan.start.checkpoint.path)
     memories = [gpu.memory_gib for gpu in plan.gpus[: plan.n_gpus] if gpu.memory_gib]
-    card = Card(plan.gpus[0].name or "GPU", min(memories)) if memories else None
-    if plan.batch and (setup := setup_for(train, model, plan.batch, card)):
+    card = GpuSpec(plan.gpus[0].name or "GPU", min(memories)) if memories else None
+    if plan.batch and (
+        setup := workload_of(
+            model,
+            job.parallel,
+            ParallelDims.of(job.parallel, plan.nnodes * plan.n_gpus),
+            plan.batch,
+            job.batch.max_length,
+            card,
+        )
+    ):
         _check_disk(plan, setup, found)
         if not plan.is_remote:
             _check_memory(plan, setup, card, found)
 
 
 def _check_data(plan: LaunchPlan, found: Findings) -> None:
-    train = plan.trainer
-    sources: list[Source] = []
+    job = plan.job
+    sources: list[DataSource] = []
     with _noting(found, CERTAIN):
-        if train.data or os.path.isfile(train.dataset_config):
-            sources, warnings = training_sources(train)
+        if job.data.data or os.path.isfile(job.data.dataset_config):
+            sources, warnings = training_sources(job.data)
             found.warnings += warnings
-        sources += named_sources(train.eval_data, "eval_data", train) if train.eval_data else []
+        sources += named_sources(job.evaluation.eval_data, "eval_data", job.data)[0] if job.evaluation.eval_data else []
     missing = Findings()
     for source in sources:
         with _noting(missing):
             check_source(source)
     found.problems += missing.problems[:MISSING_SOURCES_SHOWN]
     if (more := len(missing.problems) - MISSING_SOURCES_SHOWN) > 0:
-        found.problems.append(InputError(f"{more} more sources have such problems.", f"See {train.dataset_config}."))
+        found.problems.append(InputError(f"{more} more sources have such problems.", f"See {job.data.dataset_config}."))
 
 
-def _check_disk(plan: LaunchPlan, setup: Setup, found: Findings) -> None:
-    train, folder = setup.train, _existing_folder(plan.paths.checkpoints)
-    if not train.save or not folder.is_dir():
+def _check_disk(plan: LaunchPlan, setup: Workload, found: Findings) -> None:
+    job, folder = plan.job, _existing_folder(plan.paths.checkpoints)
+    if not job.checkpoint.save or not folder.is_dir():
         return
     done = plan.start.checkpoint.step if plan.start and plan.start.checkpoint and plan.start.keeps_step else 0
-    one, whole = disk_bytes(setup, None if train.epochs else max(1, train.train_iters - done))
+    one, whole = (
+        checkpoint_bytes(setup),
+        run_disk_bytes(setup, job.checkpoint, None if job.batch.epochs else max(1, job.batch.train_iters - done)),
+    )
     free = shutil.disk_usage(folder).free
     if free < one:
         message = f"A checkpoint takes {size(one)}, but {folder} has {size(free)} free."
@@ -127,26 +132,26 @@ def _check_disk(plan: LaunchPlan, setup: Setup, found: Findings) -> None:
         )
 
 
-def _check_memory(plan: LaunchPlan, setup: Setup, card: Card | None, found: Findings) -> None:
+def _check_memory(plan: LaunchPlan, setup: Workload, card: GpuSpec | None, found: Findings) -> None:
     state, memory = STATE_BYTES * setup.own_parameters, usable_memory()
     on_cpu = plan.settings.launch.device == "cpu"
     if (on_cpu or setup.offload) and state * plan.n_gpus > memory:
         where = "this machine has no GPU in use, and" if on_cpu else "offload keeps them in the host, which has"
         message = f"Weights and optimizer take {size(state * plan.n_gpus)} a node; {where} {size(memory)} of memory."
         found.problems.append(LaunchError(message, ELSEWHERE if on_cpu else "Use more nodes."))
-    elif on_cpu and estimate(setup).tensors * plan.n_gpus > memory:
+    elif on_cpu and estimate_memory(setup).tensors * plan.n_gpus > memory:
         found.warnings.append(
-            f"It may need {size(estimate(setup).tensors * plan.n_gpus)} of the {size(memory)} of memory."
+            f"It may need {size(estimate_memory(setup).tensors * plan.n_gpus)} of the {size(memory)} of memory."
         )
     elif card and not fits(setup, card):
         ways = suggestions(setup, card, plan.nnodes, limit=1)
-        hint = f"This would fit: {ways[0]['flags']}" if ways else "Use more GPUs, or a smaller max_length."
+        hint = f"This would fit: {ways[0].flags}" if ways else "Use more GPUs, or a smaller max_length."
         if not setup.offload and state > card.memory_gib * GIB:
             message = f"Weights and optimizer alone take {size(state)} of each GPU's {card.memory_gib:.1f} GiB."
             found.problems.append(LaunchError(message, hint))
         else:
             found.warnings.append(
-                f"It may not fit: about {size(estimate(setup).total)} of {card.memory_gib:.1f} GiB. {hint}"
+                f"It may not fit: about {size(estimate_memory(setup).total)} of {card.memory_gib:.1f} GiB. {hint}"
             )
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from launcher.config.job import JobPaths, TrainJob
 from launcher.config.locate import (
     BUNDLED,
     DATASET,
@@ -15,7 +16,6 @@ from launcher.config.locate import (
 )
 from launcher.config.model import brings_own_config
 from launcher.config.settings import Settings
-from launcher.config.trainer_args import Places
 from launcher.launch.topology import Findings
 from launcher.runs.paths import RunPaths
 
@@ -33,36 +33,41 @@ PATH_KEYS = (
 
 def expand_home(settings: Settings) -> Settings:
     """No shell expands `~` in a JSON file or after `=`."""
-    homes = {key: os.path.expanduser(settings[key].value) for key in PATH_KEYS if settings[key].value.startswith("~")}
+    homes = {key: os.path.expanduser(settings.text(key)) for key in PATH_KEYS if settings.text(key).startswith("~")}
     return settings.derive("~ expanded", **homes)
 
 
 def adopt_pretrained(settings: Settings) -> Settings:
     """A Hugging Face model brings its config and tokenizer, unless the same or a higher layer names others."""
-    pretrained = settings["pretrained_model"]
-    if not brings_own_config(pretrained.value):
+    pretrained = settings.text("pretrained_model")
+    if not brings_own_config(pretrained):
         return settings
-    keys = [key for key in ("model_config", "tokenizer_path") if settings[key].layer < pretrained.layer]
-    return settings.derive("pretrained_model", **dict.fromkeys(keys, pretrained.value))
+    keys = [
+        key for key in ("model_config", "tokenizer_path") if settings.layer(key) < settings.layer("pretrained_model")
+    ]
+    return settings.derive("pretrained_model", **dict.fromkeys(keys, pretrained))
 
 
-def locate_files(settings: Settings, paths: RunPaths, frozen: Mapping[str, str], findings: Findings) -> Places:
+def locate_files(settings: Settings, paths: RunPaths, frozen: Mapping[str, str], findings: Findings) -> TrainJob:
     """`frozen` has the copies of the configs that were made when the job was submitted."""
     train = settings.train
     needed = settings.launch.pass_settings
     dataset = frozen.get("dataset_config") or _config(
         DATASET, train.dataset_config, settings.bundled, findings if needed and not train.data else Findings()
     )
-    return Places(
+    files = dict(  # noqa: C408
         model_config=frozen.get("model_config") or _model_config(settings, findings if needed else Findings()),
-        dataset=os.path.join(os.getcwd(), dataset),
+        dataset_config=os.path.join(os.getcwd(), dataset),
+        resume_ckpt=_resume_path(train.resume_ckpt, paths),
+    )
+    job_paths = JobPaths(
         save=paths.save_arg,
         save_model=f"./not_exist/{paths.run_id}/",
         log_dir=paths.log_arg,
         tensorboard=paths.tensorboard_arg,
-        load=_resume_path(train.resume_ckpt, paths),
         cache_dir=os.path.expanduser(settings.launch.cache_dir) or os.path.join(paths.work_dir, "cache"),
     )
+    return TrainJob.from_values(settings.values | files, job_paths)
 
 
 def _model_config(settings: Settings, findings: Findings) -> str:

@@ -5,7 +5,7 @@ import math
 import re
 from pathlib import Path
 
-from launcher.config.loose_json import read_text
+from launcher.config.reader import read_text
 from launcher.errors import InputError, shorten
 
 MAX_HOSTS = 100_000
@@ -35,7 +35,7 @@ def expand_hosts(text: str) -> list[str]:
 def read_hostfile(path: Path) -> dict[str, int | None]:
     """Hosts in order, each with its `slots=N` if it has one. Repeated names count once."""
     hosts: dict[str, int | None] = {}
-    for line in read_text(path).splitlines():
+    for line in read_text(path)[0].splitlines():
         if words := line.partition("#")[0].split():
             slots = re.search(r"(?<![\w-])slots\s*=\s*([0-9]+)", line.partition("#")[0])
             for host in expand_hosts(words[0]):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.loose_json import plain, read_config
-from launcher.config.settings import Settings
-from launcher.config.values import match_key
+from launcher.config.keys import match_key
+from launcher.config.loose_json import plain
+from launcher.config.reader import read_config
+from launcher.config.settings import Settings, StoredSettings
 from launcher.errors import InputError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.paths import RunPaths
@@ -24,9 +25,9 @@ class Job:
 
     @classmethod
     def freeze(cls, plan: LaunchPlan) -> "Job":
-        files = {"model_config": plan.places.model_config}
+        files = {"model_config": plan.job.model.config_path}
         if not (plan.settings.bundled and plan.settings.train.data):
-            files["dataset_config"] = plan.places.dataset
+            files["dataset_config"] = plan.job.data.dataset_config
         readable = {
             key: Path(path)
             for key, path in files.items()
@@ -45,12 +46,16 @@ class Job:
         content = read_json(path)
         if not content:
             raise InputError(f"Cannot read the job {path}.", "All nodes need the work folder, at the same path.")
-        return cls(Settings.from_json(content["settings"]), content["directory"], content["configs"])
+        return cls(
+            Settings.from_stored(StoredSettings.model_validate(content["settings"])),
+            content["directory"],
+            content["configs"],
+        )
 
     @property
     def text(self) -> str:
         """JSON in ASCII, a setting a line: no line of it can be taken for a directive, or end a here-document."""
-        stored = self.settings.to_json()
+        stored = self.settings.to_stored().to_json()
         given = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored["given"].items())
         return (
             f'{{"format": {FORMAT}, "directory": {json.dumps(self.directory)},\n'
@@ -84,7 +89,7 @@ class Job:
 
 def _standalone(path: Path) -> Any:
     """A config's content, with the paths that start at its own folder made absolute."""
-    content = plain(read_config(path))
+    content = plain(read_config(path)[0])
     for entry in content if isinstance(content, list) else [content]:
         for key in entry if isinstance(entry, dict) else ():
             if match_key(key, ["transforms"]) and isinstance(entry[key], str) and entry[key]:

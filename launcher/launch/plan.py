@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from launcher.config.fm9g.arguments import wrapper_args
+from launcher.config.job import TrainJob
 from launcher.config.locate import MODEL, is_hub_name, missing_config
 from launcher.config.model import ModelSpec, load_model_spec
-from launcher.config.parallel import BatchLayout, batch_layout
+from launcher.config.parallel import BatchLayout, ParallelDims, batch_layout
 from launcher.config.settings import Settings
-from launcher.config.trainer_args import Places, bundled_args, parse_entry_args, wrapper_args
-from launcher.config.training import TrainSettings
+from launcher.config.trainer_args import render_trainer_args, with_arguments
 from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.hardware.gpus import Detection, Gpu
 from launcher.hardware.host import usable_cores, usable_threads
@@ -37,7 +37,7 @@ class LaunchPlan:
     settings: Settings
     """The same, with all that was derived from it on this machine."""
     paths: RunPaths
-    places: Places
+    job: TrainJob
     entry_args: list[str]
     command: list[str]
     env: dict[str, str]
@@ -66,29 +66,24 @@ class LaunchPlan:
     def n_gpus(self) -> int:
         return self.settings.launch.n_gpus or 1
 
-    @cached_property
-    def trainer(self) -> TrainSettings:
-        """The settings as the bundled entry point will read them, with configs as paths."""
-        return parse_entry_args(self.entry_args).train
-
     @property
     def changes(self) -> list[str]:
         """How this launch differs from the run that it resumes."""
         stored = self.start and self.start.stored
         if not stored:
             return []
-        changes = changes_since(stored, self.trainer)
-        if stored["world_size"] != self.nnodes * self.n_gpus and self.batch:
-            changes.append(f"processes {stored['world_size']} -> {self.nnodes * self.n_gpus}")
-        if self.batch and stored["global_batch_size"] != self.batch.rows:
-            changes.append(f"rows an update {stored['global_batch_size']} -> {self.batch.rows}")
+        changes = changes_since(stored, self.job)
+        if stored.world_size != self.nnodes * self.n_gpus and self.batch:
+            changes.append(f"processes {stored.world_size} -> {self.nnodes * self.n_gpus}")
+        if self.batch and stored.global_batch_size != self.batch.global_batch_size:
+            changes.append(f"rows an update {stored.global_batch_size} -> {self.batch.global_batch_size}")
         return changes
 
     def to_json(self, script: str | None = None) -> Json:
         paths = self.paths.absolute()
         return {
             "run_id": self.run_id,
-            "settings": self.settings.report(),
+            "settings": {key: one.to_json() for key, one in self.settings.report().items()},
             "command": self.command,
             "entry_args": self.entry_args,
             "env": self.env,
@@ -120,8 +115,10 @@ def make_plan(
     paths, detection = RunPaths.of(settings), Detection()
     if not is_remote:
         settings, detection = topology.choose_devices(settings, environ, findings)
-    places = files.locate_files(settings, paths, frozen or {}, findings)
-    entry_args = _entry_args(settings, places, findings)
+    job = files.locate_files(settings, paths, frozen or {}, findings)
+    entry_args = _entry_args(settings, job, findings)
+    if settings.bundled:
+        job = with_arguments(job, settings.extra_args)
     env = run_variables(settings, paths)
     if not is_remote:
         env |= node_variables(settings, detection, usable_cores(), environ)
@@ -129,20 +126,20 @@ def make_plan(
             findings.warnings.append(f"{settings.launch.n_gpus} ranks share {usable_threads()} cores; ask for more.")
     findings.warnings += [*idle_settings(settings, environ), *likely_slips(requested)]
 
-    start, batch = _start_and_batch(settings, entry_args, paths, findings) if settings.bundled else (None, None)
+    start, batch = _start_and_batch(settings, job, paths, findings) if settings.bundled else (None, None)
     if batch:
         sizes = {
             "batch_size": batch.batch_size,
             "grad_accum": batch.grad_accum,
-            "global_batch_size": batch.rows,
+            "global_batch_size": batch.global_batch_size,
         }
         settings = settings.derive("global batch", **{k: v for k, v in sizes.items() if settings[k].value != v})
     # The nodes of a remote job fill in their own rank and node 0's address.
-    first_node = {"node_rank": 0, "master_addr": "NODE0", "n_gpus": "gpu"} if is_remote else {}
+    first_node: Json = {"node_rank": 0, "master_addr": "NODE0", "n_gpus": "gpu"} if is_remote else {}
     shown = settings.derive("", **{k: v for k, v in first_node.items() if not settings[k].value})
     command = torchrun_command(shown, environ, entry_args)
     return LaunchPlan(
-        requested, settings, paths, places, entry_args, command, env, detection.gpus, allocation, is_remote,
+        requested, settings, paths, job, entry_args, command, env, detection.gpus, allocation, is_remote,
         start, batch, findings.warnings, findings.problems,
     )  # fmt: skip
 
@@ -157,10 +154,10 @@ def plan_for_advice(requested: Settings, environ: Mapping[str, str]) -> LaunchPl
 
 
 def model_of(plan: LaunchPlan) -> ModelSpec:
-    name, train = plan.trainer.model_config_, plan.settings.train
+    name, train = plan.job.model.config_path, plan.settings.train
     if not os.path.exists(name) and not is_hub_name(name):
         raise missing_config(MODEL, train.model_config_ or train.config)
-    return load_model_spec(plan.trainer)
+    return load_model_spec(name)
 
 
 def _entry_defaults(settings: Settings) -> Settings:
@@ -185,30 +182,36 @@ def _shared_job(settings: Settings, allocation: Allocation | None, scheduled: bo
     return (allocation.job_id if allocation else "") or (launch.master_addr if by_hand else "")
 
 
-def _entry_args(settings: Settings, places: Places, findings: Findings) -> list[str]:
+def _entry_args(settings: Settings, job: TrainJob, findings: Findings) -> list[str]:
     if settings.bundled:
-        return [*bundled_args(settings.train, places), *settings.extra_args]
+        return [*render_trainer_args(job), *settings.extra_args]
     if not os.path.isfile(settings.launch.entry):
         problem = InputError(f"{settings.describe('entry')} does not exist.", "Name a Python script.")
         findings.problems.append(problem)
     return [
-        *(wrapper_args(settings.train, places) if settings.launch.pass_settings else []),
+        *(wrapper_args(job) if settings.launch.pass_settings else []),
         *settings.extra_args,
     ]
 
 
 def _start_and_batch(
-    settings: Settings, entry_args: list[str], paths: RunPaths, findings: Findings
+    settings: Settings, job: TrainJob, paths: RunPaths, findings: Findings
 ) -> tuple[Start | None, BatchLayout | None]:
-    train, launch = parse_entry_args(entry_args).train, settings.launch
+    launch = settings.launch
     start = batch = None
     try:
-        start = choose_start(train, paths.checkpoints if train.save else None)
+        start = choose_start(
+            job.checkpoint, job.model.pretrained_model, paths.checkpoints if job.checkpoint.save else None
+        )
     except InputError as problem:
         findings.problems.append(problem)
     try:
         if launch.n_gpus:
-            batch = batch_layout(train, launch.n_gpus * (launch.nnodes or 1), start.stored if start else None)
+            batch = batch_layout(
+                job.batch,
+                ParallelDims.of(job.parallel, launch.n_gpus * (launch.nnodes or 1)),
+                start.stored_batch if start else None,
+            )
     except InputError as problem:
         # With the number of processes given, no other machine would make the sums work.
         problem.kind = CERTAIN if settings.chosen("n_gpus") else problem.kind

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.config.fields import SettingValue
 from launcher.config.settings import Settings
 from launcher.errors import InputError, LaunchError, shorten
 from launcher.hardware.gpus import Detection, detect_gpus
@@ -135,7 +136,7 @@ def choose_devices(settings: Settings, environ: Mapping[str, str], findings: Fin
     return _default(settings, "visible GPUs" if visible else "CPU", n_gpus=visible or 1), detection
 
 
-def _default(settings: Settings, reason: str, **values: object) -> Settings:
+def _default(settings: Settings, reason: str, **values: SettingValue) -> Settings:
     return settings.derive(
         reason, **{k: v for k, v in values.items() if settings[k].value in (None, "") and v is not None}
     )

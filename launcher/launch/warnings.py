@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from launcher.config.settings import SITE, SPECS, TRAIN_SPECS, Settings
+from launcher.config.settings import SPECS, TRAIN_SPECS, Layer, Settings
 
 BATCH = ("slurm", "pbs", "lsf", "sge")
 SCHEDULERS_OF = {
@@ -45,7 +45,7 @@ def _why_idle(settings: Settings, key: str) -> str | None:
     spec, launch = SPECS[key], settings.launch
     if key in SCHEDULERS_OF:
         # A site's defaults name its partition for good, also for a quick local run.
-        idle = launch.scheduler not in SCHEDULERS_OF[key] and settings[key].layer > SITE
+        idle = launch.scheduler not in SCHEDULERS_OF[key] and settings[key].layer > Layer.SITE
         return f"the scheduler is {launch.scheduler}" if idle else None
     if key in ALWAYS_USED or key not in TRAIN_SPECS:
         return None

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from launcher import console, progress
-from launcher.config.trainer_args import parse_entry_args
+from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import LaunchError
 from launcher.process import die_with_parent
 
@@ -47,10 +47,8 @@ def _use_tool(args: list[str]) -> None:
 def _train(args: list[str]) -> None:
     die_with_parent()
     progress.report(phase=progress.STARTING)
-    entry = parse_entry_args(args)
-    os.environ.setdefault(
-        "TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(entry.places["cache_dir"], "compile"))
-    )
+    entry = parse_trainer_args(args)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(entry.paths.cache_dir, "compile")))
     # The imports make millions of objects that never die; collecting among them costs a tenth of the start.
     gc.disable()
     from launcher.pretrain.build import run

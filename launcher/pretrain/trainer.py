@@ -7,14 +7,14 @@ import math
 import os
 import signal
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from launcher import progress
+from launcher.config.job import TrainJob
 from launcher.config.parallel import BatchLayout
-from launcher.config.training import TrainSettings
 from launcher.console import ROUTINE
 from launcher.data.prepare import RunData
 from launcher.errors import FailureKind, LaunchError
@@ -30,10 +30,11 @@ from launcher.pretrain.network import Inputs, Network
 from launcher.pretrain.optim.adamw import Optimizer
 from launcher.pretrain.optim.lr_schedule import Schedule
 from launcher.pretrain.update import Result, evaluate, run_update
+from launcher.runs.manifest import CheckpointManifest, ExportMark, LaunchManifest, TrainState
 from launcher.runs.paths import FINAL
 from launcher.runs.resume import Start, has_final_model
-from launcher.sizing.memory import estimate_for
-from launcher.storage import Json
+from launcher.sizing.memory import Workload, estimate_memory
+from launcher.sizing.shape import shape_of
 from launcher.units import size
 
 logger = logging.getLogger(__name__)
@@ -43,40 +44,25 @@ FIRST_LOSS_SCALE, SCALE_GROWTH_UPDATES = 2.0**16, 2000
 
 
 @dataclass
-class State:
-    """With the tensors, all that a resume needs."""
-
-    step: int = 0
-    rows: int = 0
-    """The place in the data."""
-    tokens: int = 0
-    skipped: int = 0
-    adam_step: int = 0
-    schedule_start: int = 0
-    loss_scale: float = 1.0
-    updates_at_scale: int = 0
-
-
-@dataclass
 class Trainer:
-    train: TrainSettings
+    job: TrainJob
     network: Network
     optimizer: Optimizer
     data: RunData
     layout: BatchLayout
-    state: State
+    state: TrainState
     start: Start
-    manifest: Json
+    manifest: LaunchManifest
     """What every checkpoint of this launch says, besides its state."""
     saver: Saver | None
     journal: Journal
 
     def __post_init__(self) -> None:
         self.world, self.rows = self.network.world, self.data.train.length
-        left = None if self.rows is None else max(0, -(-(self.rows - self.state.rows) // self.layout.rows))
-        horizon = self.state.step + (left or 0) if self.train.epochs else self.train.train_iters
-        self.schedule = Schedule(self.train, horizon, self.state.schedule_start)
-        self.last_step = horizon if self.train.stop_when_end or self.train.epochs else None
+        left = None if self.rows is None else max(0, -(-(self.rows - self.state.rows) // self.layout.global_batch_size))
+        horizon = self.state.step + (left or 0) if self.job.batch.epochs else self.job.batch.train_iters
+        self.schedule = Schedule(self.job, horizon, self.state.schedule_start)
+        self.last_step = horizon if self.job.batch.stop_when_end or self.job.batch.epochs else None
         self.total = min(filter(None, [self.last_step, None if left is None else self.state.step + left]), default=None)
         self.pace = PaceWatch(self.world, self.network.stopwatch)
         self.first_step, self.skipped_in_a_row = self.state.step, 0
@@ -84,7 +70,7 @@ class Trainer:
         self.evaluated_step: int | None = None
 
     def run(self) -> None:
-        figures = {key: self.manifest[key] for key in ("lr", "global_batch_size", "world_size", "precision")}
+        figures = {key: getattr(self.manifest, key) for key in ("lr", "global_batch_size", "world_size", "precision")}
         self.journal.event("started", step=self.state.step, total=self.total, **figures)
         if self.total and self.state.step < self.total <= self.schedule.warmup:
             self.world.say(f"warning: all {self.total} updates are warm-up, so lr never peaks; lower warmup_iters.")
@@ -106,10 +92,10 @@ class Trainer:
 
     def _loop(self) -> bool:
         """Returns whether it was told to stop before the end."""
-        train, state = self.train, self.state
+        job, state = self.job, self.state
         self._inspect()
         began = time.perf_counter()
-        with contextlib.closing(feed(self.network, self.data.train, self.layout, state.rows, train)) as updates:
+        with contextlib.closing(feed(self.network, self.data.train, self.layout, state.rows, job)) as updates:
             for batches in itertools.takewhile(lambda _: not self._is_at_end(), updates):
                 result = self._update(batches, began)
                 began = time.perf_counter()
@@ -125,7 +111,7 @@ class Trainer:
 
     def _update(self, batches: list[Inputs], began: float) -> Result:
         state, tasks, waited = self.state, self.data.train.tasks, time.perf_counter() - began
-        lr = self.manifest["lr"] * self.schedule(state.step)
+        lr = self.manifest.lr * self.schedule(state.step)
         while True:
             scale = state.loss_scale
             result = run_update(self.network, self.optimizer, batches, len(tasks), state.rows, lr, scale)
@@ -135,7 +121,9 @@ class Trainer:
             state.loss_scale, state.updates_at_scale = scale / 2, 0
             progress.report(phase=progress.current_phase())
         seconds = time.perf_counter() - began
-        state.rows = min(state.rows + self.layout.rows, self.rows or state.rows + self.layout.rows)
+        state.rows = min(
+            state.rows + self.layout.global_batch_size, self.rows or state.rows + self.layout.global_batch_size
+        )
         if not result.applied:
             self._count_skip(result)
             return result
@@ -145,7 +133,7 @@ class Trainer:
             state.adam_step + 1,
             state.tokens + result.tokens,
         )
-        if self.manifest["precision"] == "fp16":
+        if self.manifest.precision == "fp16":
             state.updates_at_scale = (state.updates_at_scale + 1) % SCALE_GROWTH_UPDATES
             state.loss_scale *= 1 if state.updates_at_scale else 2
         line: dict[str, Any] = {
@@ -156,7 +144,7 @@ class Trainer:
         }
         line |= {"tokens": state.tokens, "tokens_per_s": result.tokens / seconds, "time": time.time()}
         line |= {"seconds": seconds, "skipped": state.skipped, "loss_scale": scale}
-        aloud = state.step in (self.first_step + 1, self.total) or state.step % self.train.log_iters == 0
+        aloud = state.step in (self.first_step + 1, self.total) or state.step % self.job.logging.log_iters == 0
         self.journal.update(line, result, tasks, self.total, aloud)
         progress.report(state.step, loss=result.loss, tokens_per_s=line["tokens_per_s"])
         for slow in self.pace.note(seconds, waited):
@@ -173,7 +161,9 @@ class Trainer:
         self.world.say(
             f"warning: update {self.state.step + 1} {reason}, and was skipped ({self.state.skipped} so far)."
         )
-        if self.skipped_in_a_row >= self.train.max_skipped_updates or (self._is_at_end() and not self.state.adam_step):
+        if self.skipped_in_a_row >= self.job.optimizer.max_skipped_updates or (
+            self._is_at_end() and not self.state.adam_step
+        ):
             message = f"{self.skipped_in_a_row} updates in a row {reason}."
             if result.out_of_memory:
                 raise LaunchError(
@@ -185,15 +175,15 @@ class Trainer:
 
     def _periodic_work(self) -> bool:
         """Returns whether there was any that is accounted for apart from the updates."""
-        step, train = self.state.step, self.train
+        step, job = self.state.step, self.job
         if self.saver:
             self.saver.raise_if_failed()
-        if train.inspect_iters and step % train.inspect_iters == 0:
+        if job.logging.inspect_iters and step % job.logging.inspect_iters == 0:
             self._inspect()
         # Evaluation first: a resume from this step would not repeat it.
-        if evaluates := bool(train.eval_iters) and step % train.eval_iters == 0:
+        if evaluates := bool(job.evaluation.eval_iters) and step % job.evaluation.eval_iters == 0:
             self._evaluate()
-        if saves := step % train.save_iters == 0:
+        if saves := step % job.checkpoint.save_iters == 0:
             self._save(last=False)
         if evaluates or saves:
             progress.report(phase=progress.TRAINING)
@@ -204,16 +194,16 @@ class Trainer:
         if state.step == self.first_step and self.world.from_main(lambda: has_final_model(self.start)):
             self.world.say(f"The run is already finished, at step {state.step}; nothing more is trained.")
             return
-        if not self.train.epochs and state.step < self.train.train_iters:
-            self.world.say(f"The data ran out at step {state.step}, before train_iters {self.train.train_iters}.")
+        if not self.job.batch.epochs and state.step < self.job.batch.train_iters:
+            self.world.say(f"The data ran out at step {state.step}, before train_iters {self.job.batch.train_iters}.")
         self._save(last=True)
         self._evaluate()
         if self.saver:
             began, weights = time.perf_counter(), stored_tensors(self.network.model)
             assets = self.saver.assets() if self.world.is_main else {}
             resumed = self.start.checkpoint if self.start.is_own and state.step == self.first_step else None
-            mark = {"step": state.step, "sequence": resumed.sequence if resumed else self.saver.sequence}
-            export_live(weights, assets, self.saver.folder / FINAL, self.manifest["precision"], mark, self.world)
+            mark = ExportMark(step=state.step, sequence=resumed.sequence if resumed else self.saver.sequence)
+            export_live(weights, assets, self.saver.folder / FINAL, self.manifest.precision, mark, self.world)
             self.journal.event("saved", step=state.step, seconds=time.perf_counter() - began, final=True)
 
     def _save(self, last: bool) -> None:
@@ -223,8 +213,10 @@ class Trainer:
         began, step = time.perf_counter(), self.state.step
         if is_new := step != self.saved_step:
             tensors = with_prefix(stored_tensors(self.network.model)) | self.optimizer.state()
-            manifest = self.manifest | {"step": step, "time": time.time(), "state": asdict(self.state)}
-            self.saver.save(tensors, manifest, in_background=self.train.async_save and not last)
+            manifest = CheckpointManifest(
+                **dict(self.manifest), step=step, time=time.time(), state=replace(self.state), sequence=0, files={}
+            )
+            self.saver.save(tensors, manifest, in_background=self.job.checkpoint.async_save and not last)
             self.saved_step = step
         if last:
             self.saver.wait()
@@ -236,23 +228,34 @@ class Trainer:
         if held_out and self.evaluated_step != self.state.step:
             progress.report(phase=progress.EVALUATING)
             began, self.evaluated_step = time.perf_counter(), self.state.step
-            batches = evaluation_batches(self.network, held_out, self.train, self.layout.batch_size)
+            batches = evaluation_batches(self.network, held_out, self.job, self.layout.batch_size)
             result = evaluate(self.network, batches, len(held_out.tasks))
             self.journal.evaluation(self.state.step, result, held_out.tasks, time.perf_counter() - began)
-        elif not held_out and self.train.eval_iters and self.evaluated_step is None:
+        elif not held_out and self.job.evaluation.eval_iters and self.evaluated_step is None:
             self.evaluated_step = self.state.step
             self.world.say(
                 "warning: eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share)."
             )
 
     def _inspect(self) -> None:
-        if self.train.inspect_iters:
+        if self.job.logging.inspect_iters:
             table = parameter_table(self.optimizer, self.state.step)
             if self.world.is_main:
                 logger.log(ROUTINE, table)
 
     def _log_memory(self) -> None:
         peak = max(self.world.gather(torch.cuda.max_memory_allocated()))
-        estimate = estimate_for(self.manifest, self.train, self.layout, self.network.offloaded)
+        shape, job, estimate = shape_of(self.manifest.model), self.job, None
+        if shape:
+            work = Workload(
+                shape,
+                self.world.dims,
+                self.layout,
+                job.batch.max_length,
+                job.parallel,
+                self.manifest.precision,
+                self.network.offloaded,
+            )
+            estimate = estimate_memory(work).tensors
         self.journal.event("memory", peak=peak, reserved=torch.cuda.max_memory_reserved(), estimate=estimate)
         self.world.say(f"GPU memory for tensors: peak {size(peak)}, estimated {size(estimate) if estimate else 'not'}")

@@ -92,7 +92,7 @@ def run_update(
     except torch.OutOfMemoryError:
         # With other ranks, they are already waiting in a collective that this one will never reach.
         can_reset = not isinstance(network, FSDPModule) or hasattr(network, "reset_iter_state")
-        if not (optimizer.train.ignore_cuda_oom and network.world.size == 1 and can_reset):
+        if not (optimizer.job.parallel.ignore_cuda_oom and network.world.size == 1 and can_reset):
             raise
     if result is None:
         if isinstance(network, FSDPModule):
@@ -110,7 +110,7 @@ def _update(
     lr: float,
     loss_scale: float,
 ) -> torch.Tensor:
-    world, train = network.world, optimizer.train
+    world, job = network.world, optimizer.job
     optimizer.zero_grad()
     # The loss is the mean over all targets of the update. FSDP averages over ranks, which this undoes.
     targets = world.sum(_on_device(network, [sum(len(network.own_share(batch.targets)) for batch in batches)]))
@@ -119,7 +119,7 @@ def _update(
         if len(batches) > 1 and isinstance(network, FSDPModule):
             _spare_reductions(network, optimizer, is_last=number == len(batches) - 1)
         # Dropout depends on the place in the data alone, so a resume needs no generator's state.
-        seed_generators(world.device, train.seed, first_row, world.data_rank, number)
+        seed_generators(world.device, job.seed, first_row, world.data_rank, number)
         loss, losses = network(batch)
         loss.backward(weight)
         totals.add(batch, losses)
@@ -127,7 +127,9 @@ def _update(
             progress.report(phase=progress.current_phase())
     reduced = totals.reduce(optimizer.squared_norm())
     norm = reduced[-1].sqrt() / loss_scale
-    excess = ((norm + 1e-6) / train.clip_grad).clamp(min=1) if train.clip_grad else torch.ones_like(norm)
+    excess = (
+        ((norm + 1e-6) / job.optimizer.clip_grad).clamp(min=1) if job.optimizer.clip_grad else torch.ones_like(norm)
+    )
     optimizer.step(lr, excess * loss_scale, skip=~norm.isfinite())
     return reduced
 
@@ -135,7 +137,7 @@ def _update(
 def _spare_reductions(network: Network, optimizer: Optimizer, is_last: bool) -> None:
     assert isinstance(network, FSDPModule)
     parameters = sum(parameter.numel() for parameter in optimizer.parameters.values())
-    if defers_reduction(parameters, network.world.shards):
+    if defers_reduction(parameters, network.world.dims):
         network.set_requires_gradient_sync(is_last)
     elif network.world.replicas > 1:
         network.set_requires_all_reduce(is_last)

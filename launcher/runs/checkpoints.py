@@ -12,33 +12,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import InputError
-from launcher.storage import Json, read_json, write_json
+from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark
 
-MANIFEST = "checkpoint.json"
 UNFINISHED = ".unfinished-"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    manifest: Json
+    manifest: CheckpointManifest
 
     @property
     def step(self) -> int:
-        return int(self.manifest["step"])
+        return self.manifest.step
 
     @property
     def sequence(self) -> int:
-        return int(self.manifest["sequence"])
+        return self.manifest.sequence
 
     @property
-    def history(self) -> int:
+    def lineage(self) -> int:
         """Which starting point it descends from."""
-        return int(self.manifest["history"])
+        return self.manifest.history
 
     def damage(self) -> str | None:
         """A quick look, by size. Loading checks the content too."""
-        for name, (size, _) in self.manifest["files"].items():
+        for name, (size, _) in self.manifest.files.items():
             try:
                 found = (self.path / name).stat().st_size
             except OSError:
@@ -49,8 +48,9 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    manifest = read_json(path / MANIFEST)
-    return Checkpoint(path, manifest) if manifest and {"step", "sequence", "files"} <= manifest.keys() else None
+    """None for a folder that is no complete checkpoint of ours."""
+    manifest = CheckpointManifest.read(path / MANIFEST_NAME)
+    return Checkpoint(path, manifest) if manifest else None
 
 
 def step_folders(folder: Path) -> list[Path]:
@@ -64,9 +64,11 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 
 
 def find_checkpoint(folder: Path, step: int | None = None) -> Checkpoint:
+    """The whole checkpoint of `step`, or the latest. Raises InputError if there is none."""
     checkpoints = list_checkpoints(folder)
     for checkpoint in checkpoints:
-        if checkpoint.step == step and (problem := checkpoint.damage()):
+        problem = checkpoint.damage() if checkpoint.step == step else None
+        if problem:
             raise InputError(f"{checkpoint.path} is damaged: {problem}.", "Choose another --step.")
     whole = [checkpoint for checkpoint in checkpoints if not checkpoint.damage()]
     chosen = next((checkpoint for checkpoint in whole if step in (None, checkpoint.step)), None)
@@ -88,6 +90,7 @@ def size_and_checksum(path: Path) -> tuple[int, int]:
 
 
 def unfinished_folder(target: Path) -> Path:
+    """Where `target` is written until it is complete."""
     return target.with_name(UNFINISHED + target.name)
 
 
@@ -96,9 +99,10 @@ def remove_unfinished(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def commit(target: Path, manifest: Json, name: str = MANIFEST) -> Path | None:
+def commit(target: Path, manifest: CheckpointManifest | ExportMark) -> Path | None:
     """Make the unfinished folder of `target` visible. Returns where a folder in the way went."""
-    write_json(unfinished_folder(target) / name, manifest)
+    name = EXPORT_MARK_NAME if isinstance(manifest, ExportMark) else MANIFEST_NAME
+    manifest.write(unfinished_folder(target) / name)
     aside = None
     if os.path.lexists(target):
         names = (target.with_name(f"{target.name}.replaced-{n}") for n in itertools.count(1))
@@ -114,8 +118,8 @@ def commit(target: Path, manifest: Json, name: str = MANIFEST) -> Path | None:
 
 
 def prune(folder: Path, keep: int) -> None:
-    """Keep the newest whole checkpoints of the current history. Other histories are the user's to remove."""
+    """Keep the newest whole checkpoints of the current lineage. Other lineages are the user's to remove."""
     checkpoints = list_checkpoints(folder)
-    own = [one for one in checkpoints if one.history == checkpoints[0].history and not one.damage()]
+    own = [one for one in checkpoints if one.lineage == checkpoints[0].lineage and not one.damage()]
     for checkpoint in own[keep:]:
         shutil.rmtree(checkpoint.path.rename(unfinished_folder(checkpoint.path)), ignore_errors=True)

@@ -1,55 +1,152 @@
-"""A run's metrics, and where its time went."""
+"""What the bundled trainer logs about a run: metrics.jsonl, and its own events in trainer.jsonl."""
 
 import time
+from typing import Literal
 
+from pydantic import Field
+
+from launcher import formats
+from launcher.config.training import Precision
 from launcher.runs.paths import RunPaths
-from launcher.storage import Json, read_lines
+from launcher.storage import JsonObject, RecordLine, read_lines, validate_line
+
+# How much of the file's end surely holds a whole line of a step, and most likely one of an evaluation.
+LAST_STEP_BYTES = 2048
+LAST_EVALUATION_BYTES = 2**20
 
 
-def latest_update(paths: RunPaths) -> Json:
-    return next((line for line in reversed(list(read_lines(paths.metrics, last_bytes=2048))) if "loss" in line), {})
+class StepMetrics(RecordLine):
+    FORMAT = formats.METRICS
+
+    step: int
+    """From 1."""
+    loss: float
+    lr: float
+    """As applied."""
+    grad_norm: float
+    """Before clipping."""
+    tokens: int
+    """Real tokens so far, on all ranks."""
+    tokens_per_s: float
+    time: float
+    seconds: float
+    skipped: int
+    """Steps skipped so far."""
+    loss_scale: float
+    mfu: float
+    memory_gib: float
 
 
-def kept_updates(paths: RunPaths) -> list[Json]:
-    """One line a step. Going back to a step voids it and all that came after it."""
-    kept: list[Json] = []
-    for line in read_lines(paths.metrics):
-        if "loss" in line:
-            while kept and kept[-1]["step"] >= line["step"]:
+class EvalMetrics(RecordLine):
+    FORMAT = formats.METRICS
+
+    step: int
+    eval_loss: float
+    eval_perplexity: float
+    time: float
+
+
+class TrainerEvent(RecordLine):
+    FORMAT = formats.TRAINER_EVENTS
+
+    event: str
+    time: float = Field(default_factory=time.time)
+
+
+class TrainingStarted(TrainerEvent):
+    event: Literal["started"] = "started"
+    step: int
+    total: int | None
+    lr: float
+    """The peak rate, also where the setting is `auto`."""
+    global_batch_size: int
+    world_size: int
+    precision: Precision
+
+
+class Saved(TrainerEvent):
+    event: Literal["saved"] = "saved"
+    step: int
+    seconds: float
+    """How long training waited for it."""
+    final: bool = False
+    """Whether it was the export to final/, rather than a checkpoint."""
+
+
+class Evaluated(TrainerEvent):
+    event: Literal["evaluated"] = "evaluated"
+    step: int
+    seconds: float
+
+
+class StepSkipped(TrainerEvent):
+    event: Literal["skipped"] = "skipped"
+    step: int
+    reason: str
+
+
+class SlowRank(TrainerEvent):
+    event: Literal["slow_rank"] = "slow_rank"
+    step: int
+    rank: int
+    host: str
+    reason: str
+
+
+class MemoryPeak(TrainerEvent):
+    """In bytes, on the fullest GPU."""
+
+    event: Literal["memory"] = "memory"
+    peak: int
+    reserved: int
+    estimate: float | None
+
+
+TRAINER_EVENT_TYPES: dict[str, type[TrainerEvent]] = {
+    kind.model_fields["event"].default: kind
+    for kind in (TrainingStarted, Saved, Evaluated, StepSkipped, SlowRank, MemoryPeak)
+}
+
+
+def read_trainer_events(paths: RunPaths) -> list[TrainerEvent]:
+    lines = read_lines(paths.trainer_events, formats.TRAINER_EVENTS)
+    events = (validate_line(TRAINER_EVENT_TYPES.get(str(line.get("event")), TrainerEvent), line) for line in lines)
+    return [event for event in events if event]
+
+
+def read_metrics(paths: RunPaths, last_bytes: int | None = None) -> list[StepMetrics | EvalMetrics]:
+    """Every line, also those that a restart or a rollback has voided."""
+    parsed = map(_parse_metrics, read_lines(paths.metrics, formats.METRICS, last_bytes))
+    return [line for line in parsed if line]
+
+
+def _parse_metrics(line: JsonObject) -> StepMetrics | EvalMetrics | None:
+    return validate_line(EvalMetrics, line) if "eval_loss" in line else validate_line(StepMetrics, line)
+
+
+def lines_that_hold(lines: list[StepMetrics | EvalMetrics]) -> list[StepMetrics | EvalMetrics]:
+    """Going back to a step voids it and all that came after it. A repeated evaluation replaces the earlier."""
+    kept: list[StepMetrics | EvalMetrics] = []
+    for line in lines:
+        if isinstance(line, StepMetrics):
+            while kept and kept[-1].step >= line.step:
                 kept.pop()
-            kept.append(line)
+        elif kept and isinstance(kept[-1], EvalMetrics) and kept[-1].step == line.step:
+            kept.pop()
+        kept.append(line)
     return kept
 
 
-def latest_evaluation(paths: RunPaths) -> Json:
-    return next(
-        (line for line in reversed(list(read_lines(paths.metrics, last_bytes=2**20))) if "eval_loss" in line), {}
-    )
+def kept_steps(paths: RunPaths) -> list[StepMetrics]:
+    """One line per step, in order."""
+    return [line for line in lines_that_hold(read_metrics(paths)) if isinstance(line, StepMetrics)]
 
 
-def time_account(paths: RunPaths, events: list[Json], state: str) -> dict[str, float]:
-    """Seconds. `starting` is all the running time that nothing else explains: start-up, and waiting out hangs."""
-    updates = [line for line in read_lines(paths.metrics) if "loss" in line]
-    trainer = list(read_lines(paths.trainer_events))
-    useful = sum(line["seconds"] for line in kept_updates(paths))
-    running = queued = 0.0
-    for event, following in zip(events, [*events[1:], None], strict=True):
-        until = following["time"] if following else time.time()
-        if event["event"] == "started":
-            if state != "running" and not following:
-                until = max([event["time"], *(line["time"] for line in updates[-1:])])
-            running += until - event["time"]
-        elif (event["event"] == "submitted" or event.get("next") == "requeue") and (following or state == "queued"):
-            queued += until - event["time"]
-    account = {
-        "useful": useful,
-        "repeated": sum(line["seconds"] for line in updates) - useful,
-        "saving": sum(line["seconds"] for line in trainer if line["event"] == "saved"),
-        "evaluating": sum(line["seconds"] for line in trainer if line["event"] == "evaluated"),
-    }
-    return account | {"starting": max(0.0, running - sum(account.values())), "queued": queued}
+def latest_step(paths: RunPaths) -> StepMetrics | None:
+    lines = read_metrics(paths, LAST_STEP_BYTES)
+    return next((line for line in reversed(lines) if isinstance(line, StepMetrics)), None)
 
 
-def goodput(account: dict[str, float]) -> float | None:
-    running = sum(account.values()) - account["queued"]
-    return account["useful"] / running if account["useful"] else None
+def latest_evaluation(paths: RunPaths) -> EvalMetrics | None:
+    lines = read_metrics(paths, LAST_EVALUATION_BYTES)
+    return next((line for line in reversed(lines) if isinstance(line, EvalMetrics)), None)

@@ -28,7 +28,7 @@ def record_launch(paths: RunPaths, settings: Settings, plan: Json) -> None:
     """`plan` is what a dry run would print. Of the environment it holds only what fmlaunch sets."""
     record = {
         **plan,
-        "given": settings.to_json(),
+        "given": settings.to_stored().to_json(),
         "directory": os.getcwd(),
         "host": socket.gethostname(),
         "time": time.time(),

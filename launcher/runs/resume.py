@@ -2,28 +2,37 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
-from launcher.config.settings import TRAIN_SPECS
-from launcher.config.training import TrainSettings
+from launcher.config.parallel import StoredBatch
+from launcher.config.settings import JOB_SPECS
+from launcher.config.training import CheckpointSettings
 from launcher.config.values import as_text
 from launcher.errors import InputError
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, read_checkpoint, step_folders
+from launcher.runs.manifest import EXPORT_MARK_NAME, CheckpointManifest, ExportMark, StartingPoint
 from launcher.runs.paths import FINAL
-from launcher.storage import Json, read_json
 
-FINAL_MARK = "fmlaunch.json"
-RESUME_SWITCHES = ("only_load_model", "load_grad", "load_dataloader_ckpt")
 DamageCheck = Callable[[Checkpoint], str | None]
+"""Says what is wrong with a checkpoint, if anything."""
+Points = dict[str, StartingPoint]
+
+NOTES_SHOWN = 5
+# These name files, whose content is compared instead.
+COMPARED_BY_CONTENT = ("model_config", "dataset_config")
 
 
 @dataclass(frozen=True)
 class Start:
-    history: int = 1
-    points: Json = field(default_factory=dict)
-    """The starting points that this history has applied, as every checkpoint records them."""
+    """What a launch takes, and from where."""
+
+    lineage: int = 1
+    """Grows with each new starting point."""
+    points: Points = field(default_factory=dict)
+    """The starting points that this lineage has applied, as every checkpoint records them."""
     checkpoint: Checkpoint | None = None
     weights: str = ""
     """Weights that are not a checkpoint of ours: a Hugging Face model, or an FM9G file or folder."""
@@ -31,12 +40,17 @@ class Start:
     keeps_optimizer: bool = False
     keeps_data: bool = False
     is_own: bool = False
+    """Whether `checkpoint` is the run's own latest save."""
     notes: tuple[str, ...] = ()
 
     @property
-    def stored(self) -> Json | None:
+    def stored(self) -> CheckpointManifest | None:
         """The manifest of the run that this one continues."""
         return self.checkpoint.manifest if self.checkpoint and self.keeps_step else None
+
+    @property
+    def stored_batch(self) -> StoredBatch | None:
+        return self.stored.batch if self.stored else None
 
     def describe(self) -> str:
         source = self.checkpoint.path if self.checkpoint else self.weights
@@ -46,28 +60,46 @@ class Start:
             return "Starting from new weights"
         if not self.keeps_step:
             return f"Starting at step 0 with only the weights of {source}"
-        kept = ["weights", "step"] + ["optimizer"] * self.keeps_optimizer + ["data position"] * self.keeps_data
+        kept = ["weights", "step"]
+        if self.keeps_optimizer:
+            kept.append("optimizer")
+        if self.keeps_data:
+            kept.append("data position")
         return f"Starting from {source}, taking only its {', '.join(kept)}"
 
 
-def choose_start(train: TrainSettings, folder: Path | None, damage: DamageCheck = Checkpoint.damage) -> Start:
-    """`train.resume_ckpt` is a path here. `folder` holds the run's own checkpoints."""
-    given = _given_points(train)
+def choose_start(
+    settings: CheckpointSettings, pretrained_model: str, folder: Path | None, damage: DamageCheck = Checkpoint.damage
+) -> Start:
+    """`folder` holds the run's own checkpoints, if it saves any. Raises InputError for an unusable starting point."""
+    given = _given_points(settings, pretrained_model)
     checkpoints = list_checkpoints(folder) if folder else []
-    notes = [_not_ours(path) for path in (step_folders(folder) if folder else []) if not read_checkpoint(path)]
-    latest = checkpoints[0] if checkpoints else None
-    recorded = latest.manifest["points"] if latest else {}
-    changed = {key: point for key, point in given.items() if not _same(point, recorded.get(key))}
-    points = recorded | changed
-    if latest is None or changed:
-        return _apply(train, changed, latest.history + 1 if latest else 1, points, notes[:3], damage)
+    notes = [_not_ours(path) for path in step_folders(folder) if not read_checkpoint(path)] if folder else []
+    if not checkpoints:
+        return _from_points(settings, pretrained_model, given, damage, Start(1, given, notes=_first(notes)))
+
+    latest = checkpoints[0].manifest
+    new = {
+        key: point for key, point in given.items() if key not in latest.points or not point.is_same(latest.points[key])
+    }
+    if new:
+        start = Start(latest.history + 1, latest.points | new, notes=_first(notes))
+        return _from_points(settings, pretrained_model, new, damage, start)
+
+    start = Start(latest.history, latest.points)
     for checkpoint in checkpoints:
-        if checkpoint.history == latest.history:
-            if not (problem := damage(checkpoint)):
-                applied = [f"{key} was applied once; the run's own latest save wins." for key in given]
-                return Start(latest.history, points, checkpoint, "", True, True, True, True, (*notes[:3], *applied))
-            notes.insert(0, f"Step {checkpoint.step} is damaged and passed over: {problem}.")
-    return _apply(train, given, latest.history, points, notes[:5], damage)
+        if checkpoint.lineage != start.lineage:
+            continue
+        problem = damage(checkpoint)
+        if not problem:
+            applied = [f"{key} was applied once; the run's own latest save wins." for key in given]
+            return replace(_with_whole_state(start, checkpoint), is_own=True, notes=(*_first(notes), *applied))
+        notes.insert(0, f"Step {checkpoint.step} is damaged and passed over: {problem}.")
+    return _from_points(settings, pretrained_model, given, damage, replace(start, notes=_first(notes)))
+
+
+def _first(notes: list[str]) -> tuple[str, ...]:
+    return tuple(notes[:NOTES_SHOWN])
 
 
 def _not_ours(path: Path) -> str:
@@ -76,56 +108,81 @@ def _not_ours(path: Path) -> str:
     return f"Step {path.name} is incomplete and passed over: it has no checkpoint.json."
 
 
-def _given_points(train: TrainSettings) -> Json:
-    def point(name: str, *switches: bool) -> Json:
-        return {"name": os.path.normpath(name), "real": os.path.realpath(name), "switches": list(switches)}
+def _given_points(settings: CheckpointSettings, pretrained_model: str) -> Points:
+    def point(name: str, *switches: bool) -> StartingPoint:
+        return StartingPoint(name=os.path.normpath(name), real=os.path.realpath(name), switches=switches)
 
     points = {}
-    if train.pretrained_model:
-        points["pretrained_model"] = point(train.pretrained_model)
-    if train.resume_ckpt:
-        points["resume_ckpt"] = point(train.resume_ckpt, *(getattr(train, key) for key in RESUME_SWITCHES))
-    if train.resume not in ("auto", ""):
-        points["resume"] = point(train.resume)
+    if pretrained_model:
+        points["pretrained_model"] = point(pretrained_model)
+    if settings.resume_ckpt:
+        points["resume_ckpt"] = point(
+            settings.resume_ckpt, settings.only_load_model, settings.load_grad, settings.load_dataloader_ckpt
+        )
+    if settings.resume not in ("auto", ""):
+        points["resume"] = point(settings.resume)
     return points
 
 
-def _same(one: Json, other: Json | None) -> bool:
-    """Neither another spelling of a path nor a moved work folder is a new starting point."""
-    if other is None or one["switches"] != other["switches"]:
-        return False
-    return bool(one["name"] == other["name"] or one["real"] == other["real"])
+def _with_whole_state(start: Start, checkpoint: Checkpoint) -> Start:
+    return replace(start, checkpoint=checkpoint, keeps_step=True, keeps_optimizer=True, keeps_data=True)
 
 
-def _apply(train: TrainSettings, new: Json, history: int, points: Json, notes: list[str], damage: DamageCheck) -> Start:
-    if "resume" in new and train.resume != "never":
-        checkpoint = _named_checkpoint("resume", train.resume, damage)
+def _from_points(
+    settings: CheckpointSettings, pretrained_model: str, to_apply: Points, damage: DamageCheck, start: Start
+) -> Start:
+    """`start`, with the strongest of the starting points: resume, then resume_ckpt, then pretrained_model."""
+    if "resume" in to_apply and settings.resume != "never":
+        checkpoint = _named_checkpoint("resume", settings.resume, damage)
         if not checkpoint:
             raise InputError(
-                f"resume {train.resume} is not a checkpoint folder of fmlaunch.",
+                f"resume {settings.resume} is not a checkpoint folder of fmlaunch.",
                 "It takes auto, never, or such as data/checkpoints/ID/500. For weights alone use --pretrained_model.",
             )
-        return Start(history, points, checkpoint, "", True, True, True, notes=tuple(notes))
-    by_resume_ckpt = "resume_ckpt" in new
-    key = "resume_ckpt" if by_resume_ckpt else "pretrained_model"
-    name = getattr(train, key)
-    if name and not os.path.exists(name) and (by_resume_ckpt or not is_hub_name(name)):
-        raise InputError(f"{key} {name} does not exist.", "Name a checkpoint folder, a model folder or a .pt file.")
-    checkpoint = _named_checkpoint(key, name, damage) if name else None
-    keeps_step = by_resume_ckpt and not train.only_load_model
-    optimizer, data = keeps_step and train.load_grad, keeps_step and train.load_dataloader_ckpt
-    if by_resume_ckpt and not keeps_step:
-        notes.append("For all of its state add --only_load_model 0 --load_grad True --load_dataloader_ckpt 1.")
+        return _with_whole_state(start, checkpoint)
+    if "resume_ckpt" in to_apply:
+        return _from_resume_ckpt(settings, damage, start)
+    if not pretrained_model:
+        return start
+    if not is_hub_name(pretrained_model):
+        _check_exists("pretrained_model", pretrained_model)
+    checkpoint = _named_checkpoint("pretrained_model", pretrained_model, damage)
     if checkpoint:
-        return Start(history, points, checkpoint, "", keeps_step, optimizer, data, notes=tuple(notes))
-    if optimizer or data or (name and any(Path(name).glob("*.opt"))):
-        notes.append(f"{name} is not fmlaunch's: its optimizer shards and data state cannot be used.")
-    return Start(history, points, None, name, keeps_step, notes=tuple(notes))
+        return replace(start, checkpoint=checkpoint)
+    return _with_foreign_weights(start, pretrained_model, wants_state=False)
+
+
+def _from_resume_ckpt(settings: CheckpointSettings, damage: DamageCheck, start: Start) -> Start:
+    _check_exists("resume_ckpt", settings.resume_ckpt)
+    keeps_step = not settings.only_load_model
+    keeps_optimizer = keeps_step and settings.load_grad
+    keeps_data = keeps_step and settings.load_dataloader_ckpt
+    start = replace(start, keeps_step=keeps_step)
+    if not keeps_step:
+        note = "For all of its state add --only_load_model 0 --load_grad True --load_dataloader_ckpt 1."
+        start = replace(start, notes=(*start.notes, note))
+    checkpoint = _named_checkpoint("resume_ckpt", settings.resume_ckpt, damage)
+    if checkpoint:
+        return replace(start, checkpoint=checkpoint, keeps_optimizer=keeps_optimizer, keeps_data=keeps_data)
+    return _with_foreign_weights(start, settings.resume_ckpt, wants_state=keeps_optimizer or keeps_data)
+
+
+def _with_foreign_weights(start: Start, name: str, wants_state: bool) -> Start:
+    notes = start.notes
+    if wants_state or any(Path(name).glob("*.opt")):
+        notes = (*notes, f"{name} is not fmlaunch's: its optimizer shards and data state cannot be used.")
+    return replace(start, weights=name, notes=notes)
+
+
+def _check_exists(key: str, name: str) -> None:
+    if not os.path.exists(name):
+        raise InputError(f"{key} {name} does not exist.", "Name a checkpoint folder, a model folder or a .pt file.")
 
 
 def _named_checkpoint(key: str, name: str, damage: DamageCheck) -> Checkpoint | None:
     checkpoint = read_checkpoint(Path(name))
-    if checkpoint and (problem := damage(checkpoint)):
+    problem = damage(checkpoint) if checkpoint else None
+    if problem:
         raise InputError(f"{key} {name} is damaged: {problem}.", "Choose another step.")
     return checkpoint
 
@@ -134,36 +191,24 @@ def has_final_model(start: Start) -> bool:
     """Whether `final/` was made from the very checkpoint that the launch would resume."""
     if not (start.is_own and start.checkpoint):
         return False
-    mark = read_json(start.checkpoint.path.parent / FINAL / FINAL_MARK)
-    return mark is not None and mark["sequence"] == start.checkpoint.sequence
+    mark = ExportMark.read(start.checkpoint.path.parent / FINAL / EXPORT_MARK_NAME)
+    return mark is not None and mark.sequence == start.checkpoint.sequence
 
 
-def is_finished(train: TrainSettings, start: Start) -> bool:
-    if not (start.checkpoint and has_final_model(start)) or train.only_run_dataloader:
+def is_finished(job: TrainJob, start: Start) -> bool:
+    """Whether a launch would have nothing left to train."""
+    if not (start.checkpoint and has_final_model(start)) or job.data.only_run_dataloader:
         return False
-    if train.epochs:
-        return not changes_since(start.checkpoint.manifest, train)
-    return train.stop_when_end and start.checkpoint.step >= train.train_iters
+    if job.batch.epochs:
+        return not changes_since(start.checkpoint.manifest, job)
+    return job.batch.stop_when_end and start.checkpoint.step >= job.batch.train_iters
 
 
-def stored_settings(train: TrainSettings) -> Json:
-    return {key: getattr(train, spec.attribute) for key, spec in TRAIN_SPECS.items()}
-
-
-def changes_since(stored: Json, train: TrainSettings) -> list[str]:
-    # These name the run or its files, whose content is compared instead.
-    unimportant = (
-        "config",
-        "model_unique",
-        "exp_group",
-        "model_config",
-        "dataset_config",
-        "local",
-        "dataloader",
-    )
-    before = stored["settings"]
-    return [
-        f"{key} {as_text(before[key]) or 'unset'} -> {as_text(value) or 'unset'}"
-        for key, value in stored_settings(train).items()
-        if key not in unimportant and before.get(key, value) != value and not TRAIN_SPECS[key].inert
-    ]
+def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
+    """A line such as `lr 0.1 -> 0.2` for each setting that matters and has changed."""
+    changes = []
+    for key, value in job.to_values().items():
+        before = stored.settings.get(key, value)
+        if before != value and key not in COMPARED_BY_CONTENT and not JOB_SPECS[key].inert:
+            changes.append(f"{key} {as_text(before) or 'unset'} -> {as_text(value) or 'unset'}")
+    return changes

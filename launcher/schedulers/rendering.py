@@ -73,7 +73,7 @@ def template_variables(plan: LaunchPlan, job: Job) -> Json:
     return {
         "run_id": plan.run_id,
         "job_name": "fm-" + slug(plan.run_id),
-        "settings": {key: entry["value"] for key, entry in plan.settings.report().items()},
+        "settings": {key: entry.value for key, entry in plan.settings.report().items()},
         "nnodes": plan.nnodes,
         "gpus": 0 if launch.device == "cpu" else plan.n_gpus,
         "seconds": seconds,

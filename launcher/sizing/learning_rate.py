@@ -3,7 +3,7 @@
 import math
 
 from launcher.config.model import ModelSpec
-from launcher.config.training import TrainSettings
+from launcher.config.training import BatchSettings
 from launcher.data.report import budget_rows
 from launcher.data.sampling.mixture import IGNORED, Mixture
 from launcher.storage import Json
@@ -14,7 +14,7 @@ SAMPLE_ROWS, SAMPLE_RUN = 4096, 16
 
 
 def advise_lr(
-    train: TrainSettings,
+    batch: BatchSettings,
     model: ModelSpec,
     mixture: Mixture,
     rows_per_update: int,
@@ -22,14 +22,14 @@ def advise_lr(
     gentle: bool | None = None,
 ) -> Json:
     """`gentle` is whether the model is a Mistral or a Gemma; None finds out from its config."""
-    rows = budget_rows(train, mixture, rows_per_update)
+    rows = budget_rows(batch, mixture, rows_per_update)
     # Runs of rows, evenly spread: single rows at a fixed stride could fall in step with the mixture.
     stride = SAMPLE_RUN * max(1, rows // SAMPLE_ROWS)
     batches = (mixture.batch(start, min(SAMPLE_RUN, rows - start)) for start in range(0, rows, stride))
     counts = [(len(one.row_lengths), len(one.inputs), int((one.targets != IGNORED).sum())) for one in batches]
     seen, real, targets = map(sum, zip(*counts, strict=True))
-    tokens = min(rows, rows_per_update) * train.max_length
-    valid_ratio = targets / (seen * train.max_length)
+    tokens = min(rows, rows_per_update) * batch.max_length
+    valid_ratio = targets / (seen * batch.max_length)
     if gentle is None:
         gentle = any(family in str(model.config.get("model_type")) for family in GENTLE_FAMILIES)
     warnings = []
@@ -44,7 +44,7 @@ def advise_lr(
         "valid_ratio": valid_ratio,
         "tokens_per_update": tokens,
         "target_tokens_per_update": tokens * valid_ratio,
-        "real_ratio": real / (seen * train.max_length),
+        "real_ratio": real / (seen * batch.max_length),
         "rows_counted": seen,
         "rows": rows,
         "base_lr": base_lr,

@@ -1,139 +1,231 @@
 """The memory that one rank of the bundled trainer needs, counted tensor by tensor at each moment where it can peak."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from launcher.config.parallel import BatchLayout
-from launcher.config.training import TrainSettings
-from launcher.sizing.policy import STATE_BYTES, defers_reduction, loss_chunk_tokens
-from launcher.sizing.shape import Shape, shape_of
-from launcher.storage import Json
+from launcher.config.parallel import BatchLayout, ParallelDims
+from launcher.config.training import ParallelSettings, Precision
+from launcher.sizing.policy import FP32_BYTES, STATE_BYTES, defers_reduction, loss_chunk_tokens
+from launcher.sizing.shape import Shape
 from launcher.units import GIB
 
-PARTS = ("weights", "gradients", "optimizer", "activations", "logits")
-CONTEXT_BYTES, NCCL_BYTES, FRAGMENTATION = 0.8 * GIB, 1.2 * GIB, 0.04
+CONTEXT_BYTES = 0.8 * GIB
+NCCL_BYTES = 1.2 * GIB
+FRAGMENTATION = 0.04
 CHECKPOINT_BYTES = 12
-"""For a parameter: the fp32 weight and Adam's two moments."""
+"""Per parameter: the fp32 weight and Adam's two moments."""
 
 
 @dataclass(frozen=True)
-class Setup:
+class Workload:
+    """All that decides a rank's memory."""
+
     shape: Shape
-    train: TrainSettings
+    dims: ParallelDims
     layout: BatchLayout
-    precision: str
+    max_length: int
+    parallel: ParallelSettings
+    precision: Precision
+    """What the setting came to, as `offload` is."""
     offload: bool
     on_gpu: bool = True
 
     @property
-    def shards(self) -> int:
-        return self.layout.data_ranks // self.train.replicas
+    def element_bytes(self) -> int:
+        """Of an activation, and of a weight while it is computed with."""
+        return FP32_BYTES if self.precision == "fp32" else 2
 
     @property
-    def ranks(self) -> int:
-        return self.layout.data_ranks * self.train.tp_size
+    def tokens(self) -> int:
+        """Of one micro-batch."""
+        return self.layout.batch_size * self.max_length
 
     @property
-    def block(self) -> float:
+    def block_parameters(self) -> float:
         """The parameters of one block that a rank computes with."""
-        return self.shape.block_matrices / self.train.tp_size + self.shape.block_vectors
+        return self.shape.block_matrices / self.dims.tp + self.shape.block_vectors
 
     @property
     def own_parameters(self) -> float:
-        return (self.shape.layers * self.block + self.shape.outside_blocks) / self.shards
+        """The parameters whose weight, gradient and moments a rank stores."""
+        return (self.shape.layers * self.block_parameters + self.shape.outside_blocks) / self.dims.dp_shard
 
-    @property
-    def host_bytes(self) -> float:
-        """For one rank, under offload or with async_save."""
-        return self.own_parameters * (STATE_BYTES * self.offload + CHECKPOINT_BYTES * self.train.async_save)
+    def host_bytes(self, async_save: bool) -> float:
+        """The host memory that one rank needs besides."""
+        offloaded = STATE_BYTES if self.offload else 0
+        staged = CHECKPOINT_BYTES if async_save else 0
+        return self.own_parameters * (offloaded + staged)
 
 
 @dataclass(frozen=True)
-class Estimate:
-    parts: dict[str, float]
+class TensorBytes:
+    """What is alive at one moment of a step."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float = 0
+    logits: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """In bytes."""
+
+    parts: TensorBytes
     """At the moment when the GPU is fullest."""
     overhead: float
+    """CUDA, NCCL, and what the allocator holds but does not use."""
     tensors: float
     """The most that tensors alone ever take."""
 
     @property
     def total(self) -> float:
-        return sum(self.parts.values()) + self.overhead
+        return self.parts.total + self.overhead
 
     @property
     def range(self) -> tuple[float, float]:
-        margin = 0.1 * sum(self.parts.values()) + self.overhead / 2
+        margin = 0.1 * self.parts.total + self.overhead / 2
         return self.total - margin, self.total + margin
 
 
-def estimate(setup: Setup) -> Estimate:
-    moments = _moments(setup)
+def estimate_memory(work: Workload) -> MemoryEstimate:
+    early, late = _moments(work)
     # FSDP makes sharded gradients on a stream of its own, and CUDA's allocator keeps a pool for each stream.
-    # So their memory stays reserved in the first two moments, when they do not exist yet.
-    pool = 4 * setup.own_parameters * (setup.shards > 1 and not setup.offload and setup.layout.grad_accum == 1)
-    parts, idle = max(((one, pool * (at < 2)) for at, one in enumerate(moments)), key=lambda m: sum(m[0]) + m[1])
-    overhead = idle + CONTEXT_BYTES + NCCL_BYTES * (setup.ranks > 1) + FRAGMENTATION * sum(parts)
-    return Estimate(dict(zip(PARTS, parts, strict=True)), overhead, max(map(sum, moments)))
-
-
-def estimate_for(manifest: Json, train: TrainSettings, layout: BatchLayout, offload: bool) -> float | None:
-    """The bytes of tensors that a running trainer was expected to peak at."""
-    shape = shape_of(manifest["model"])
-    return estimate(Setup(shape, train, layout, manifest["precision"], offload)).tensors if shape else None
-
-
-def _moments(setup: Setup) -> list[tuple[float, float, float, float, float]]:
-    """Bytes of each of PARTS: in the loss, in the last and the first block's backward pass, and at the end."""
-    shape, train, layout = setup.shape, setup.train, setup.layout
-    size = 4 if setup.precision == "fp32" else 2
-    tokens, width, block, outside = (
-        layout.batch_size * train.max_length,
-        shape.width,
-        setup.block,
-        shape.outside_blocks,
+    # So their memory stays reserved early in the step, when they do not exist yet.
+    has_idle_pool = work.dims.dp_shard > 1 and not work.offload and work.layout.grad_accum == 1
+    pool = FP32_BYTES * work.own_parameters if has_idle_pool else 0.0
+    candidates = [(moment, pool) for moment in early] + [(moment, 0.0) for moment in late]
+    fullest, idle = max(candidates, key=lambda candidate: candidate[0].total + candidate[1])
+    nccl = NCCL_BYTES if work.dims.world_size > 1 else 0
+    return MemoryEstimate(
+        parts=fullest,
+        overhead=idle + CONTEXT_BYTES + nccl + FRAGMENTATION * fullest.total,
+        tensors=max(moment.total for moment in early + late),
     )
-    uses_fsdp = setup.ranks > 1 or size == 2 or setup.offload
-    own = 0 if setup.offload else 4 * setup.own_parameters
-    accumulates = layout.grad_accum > 1
-    deferred = accumulates and defers_reduction(shape.parameters, setup.shards)
 
-    # Gradients that earlier micro-batches left; and those of the blocks once this one has passed them all.
-    earlier = 4 * setup.own_parameters * setup.shards if deferred else own * accumulates
-    of_blocks = earlier if accumulates else own * (1 - outside / setup.shards / setup.own_parameters)
-    # FSDP keeps the outermost weights gathered, and prefetches one block while it works on another.
-    root = size * outside * uses_fsdp
-    gathered = size * block * (2 if setup.shards > 1 else 1) * uses_fsdp
-    # A block's whole gradient, and the fp32 copy of the one before, which is still being reduced.
-    reducing = (size + 4 * (setup.shards > 1)) * block if uses_fsdp else 0
-    head = size * shape.embedding
 
-    # What a block keeps for its backward pass. A norm keeps its input in fp32, and its result before and after
-    # the weight; attention keeps q, k, v and its output; the MLP keeps gate, activation, up and product.
-    ffn, query = shape.ffn / train.tp_size, shape.query_width / train.tp_size
-    norm = 2 * size if train.compile else 4 + 2 * size
-    head_norms = (query + shape.kv_width / train.tp_size) * (4 + size) * shape.qk_norm
-    kept = tokens * (2 * norm * width + size * (4 * query + (3 if train.compile else 4) * ffn) + head_norms)
-    between = tokens * size * width
-    waiting = shape.layers * (between if train.use_checkpoint else kept)
-    in_flight = tokens * size * (2 * ffn + width)
+def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
+    """Those before this micro-batch has any sharded gradients, and those after."""
+    shape, size = work.shape, work.element_bytes
+    own = 0 if work.offload else FP32_BYTES * work.own_parameters
+    optimizer = 2 * own
+    fsdp = _fsdp_bytes(work)
+    earlier_gradients, block_gradients = _gradient_bytes(work, own)
+    head_gradient = size * shape.embedding
+    embedding_gradient = head_gradient * (2 if shape.tied else 1)
 
-    scored = tokens / train.tp_size
-    logits = min(scored, loss_chunk_tokens(shape.vocabulary, setup.on_gpu)) * shape.vocabulary
-    per_logit = 4 if size == 4 else 4 if train.compile else 8
-    in_loss = max(per_logit * logits, (size * logits + head) * (size == 2))
-    around_loss = tokens * width * (4 + 3 * size) + size * scored * width * 2
+    one_block = _block_activation_bytes(work)
+    block_input = work.tokens * size * shape.width
+    saved: float
+    if work.parallel.use_checkpoint:
+        saved, recomputed = shape.layers * block_input, one_block
+    else:
+        saved, recomputed = shape.layers * one_block, 0.0
+    # The gradients of activations that pass through a block's backward pass.
+    in_flight = work.tokens * size * (2 * shape.ffn / work.dims.tp + shape.width)
+    # The last norm's input and output; and the scored hidden states, with their gradient.
+    scored = work.tokens / work.dims.tp
+    around_loss = work.tokens * shape.width * (FP32_BYTES + 3 * size) + 2 * size * scored * shape.width
 
-    embedding_grad = head * (2 if shape.tied else 1)
-    last_reduction = 4 * outside * (1 + 1 / setup.shards) if setup.shards > 1 else 4 * outside * (size == 2)
-    return [
-        (own + root, earlier + 4 * shape.embedding, 2 * own, waiting + around_loss, in_loss),
-        (
-            own + root + gathered,
-            earlier + head + reducing / 2,
-            2 * own,
-            waiting + kept * train.use_checkpoint + in_flight,
-            0,
-        ),
-        (own + root + gathered / 2, of_blocks + head + reducing, 2 * own, kept + in_flight, 0),
-        (own + root, of_blocks + head + embedding_grad, 2 * own, between, 0),
-        (own, of_blocks + size * outside + last_reduction * uses_fsdp, 2 * own, 0, 0),
-    ]
+    in_loss = TensorBytes(
+        weights=own + fsdp.root,
+        gradients=earlier_gradients + FP32_BYTES * shape.embedding,
+        optimizer=optimizer,
+        activations=saved + around_loss,
+        logits=_logit_bytes(work, scored),
+    )
+    in_last_block = TensorBytes(
+        weights=own + fsdp.root + fsdp.gathered_blocks,
+        gradients=earlier_gradients + head_gradient + fsdp.reducing_block / 2,
+        optimizer=optimizer,
+        activations=saved + recomputed + in_flight,
+    )
+    in_first_block = TensorBytes(
+        weights=own + fsdp.root + fsdp.gathered_blocks / 2,
+        gradients=block_gradients + head_gradient + fsdp.reducing_block,
+        optimizer=optimizer,
+        activations=one_block + in_flight,
+    )
+    in_embedding = TensorBytes(
+        weights=own + fsdp.root,
+        gradients=block_gradients + head_gradient + embedding_gradient,
+        optimizer=optimizer,
+        activations=block_input,
+    )
+    in_last_reduction = TensorBytes(
+        weights=own,
+        gradients=block_gradients + size * shape.outside_blocks + fsdp.reducing_root,
+        optimizer=optimizer,
+    )
+    return [in_loss, in_last_block], [in_first_block, in_embedding, in_last_reduction]
+
+
+@dataclass(frozen=True)
+class _FsdpBytes:
+    root: float = 0
+    """The weights outside the blocks, which stay gathered."""
+    gathered_blocks: float = 0
+    """The block at work, and the one that is prefetched."""
+    reducing_block: float = 0
+    """A block's whole gradient, and the fp32 copy of the one before, which is still being reduced."""
+    reducing_root: float = 0
+
+
+def _fsdp_bytes(work: Workload) -> _FsdpBytes:
+    size, block, outside = work.element_bytes, work.block_parameters, work.shape.outside_blocks
+    is_mixed = work.precision != "fp32"
+    if work.dims.world_size == 1 and not is_mixed and not work.offload:
+        return _FsdpBytes()  # FSDP is not used.
+    if work.dims.dp_shard == 1:
+        return _FsdpBytes(
+            root=size * outside,
+            gathered_blocks=size * block,
+            reducing_block=size * block,
+            reducing_root=FP32_BYTES * outside if is_mixed else 0,
+        )
+    return _FsdpBytes(
+        root=size * outside,
+        gathered_blocks=2 * size * block,
+        reducing_block=(size + FP32_BYTES) * block,
+        reducing_root=FP32_BYTES * outside * (1 + 1 / work.dims.dp_shard),
+    )
+
+
+def _gradient_bytes(work: Workload, own: float) -> tuple[float, float]:
+    """What earlier micro-batches left; and what there is once this one has passed all blocks."""
+    if work.layout.grad_accum == 1:
+        share_outside_blocks = work.shape.outside_blocks / work.dims.dp_shard / work.own_parameters
+        return 0, own * (1 - share_outside_blocks)
+    if defers_reduction(work.shape.parameters, work.dims):
+        unsharded = FP32_BYTES * work.own_parameters * work.dims.dp_shard
+        return unsharded, unsharded
+    return own, own
+
+
+def _block_activation_bytes(work: Workload) -> float:
+    """What one block keeps for its backward pass. Compilation fuses some of it away."""
+    shape, size, tp = work.shape, work.element_bytes, work.dims.tp
+    # A norm keeps its input in fp32, and its result before and after the weight.
+    norm = 2 * size if work.parallel.compile else FP32_BYTES + 2 * size
+    # Attention keeps q, k, v and its output.
+    attention = 4 * size * shape.query_width / tp
+    if shape.qk_norm:
+        attention += (shape.query_width + shape.kv_width) / tp * (FP32_BYTES + size)
+    # The MLP keeps gate, activation, up and their product.
+    mlp = (3 if work.parallel.compile else 4) * size * shape.ffn / tp
+    return work.tokens * (2 * norm * shape.width + attention + mlp)
+
+
+def _logit_bytes(work: Workload, scored_tokens: float) -> float:
+    """Of one chunk of the loss."""
+    shape, size = work.shape, work.element_bytes
+    logits = min(scored_tokens, loss_chunk_tokens(shape.vocabulary, work.on_gpu)) * shape.vocabulary
+    if work.precision == "fp32":
+        return FP32_BYTES * logits
+    in_softmax = (4 if work.parallel.compile else 8) * logits
+    in_head_gradient = size * logits + size * shape.embedding
+    return max(in_softmax, in_head_gradient)

@@ -2,20 +2,30 @@
 
 from dataclasses import dataclass
 
-from launcher.storage import Json
+from launcher.storage import JsonObject
 
-# By model_type: bias on q, k and v; norms on q and k; whether the head is tied if the config is silent.
+
+@dataclass(frozen=True)
+class Family:
+    """How a model_type differs from Llama, and what transformers assumes where its config is silent."""
+
+    always_qkv_bias: bool = False
+    reads_attention_bias: bool = True
+    qk_norm: bool = False
+    tied: bool = False
+    head_dim: int | None = None
+    kv_heads: int | None = None
+
+
 FAMILIES = {
-    "llama": (False, False, False),
-    "granite": (False, False, False),
-    "mistral": (False, False, False),
-    "qwen2": (True, False, False),
-    "qwen3": (False, True, False),
-    "gemma": (False, False, True),
-    "smollm3": (False, False, True),
+    "llama": Family(),
+    "granite": Family(),
+    "mistral": Family(reads_attention_bias=False, kv_heads=8),
+    "qwen2": Family(always_qkv_bias=True, reads_attention_bias=False, kv_heads=32),
+    "qwen3": Family(qk_norm=True, head_dim=128, kv_heads=32),
+    "gemma": Family(tied=True, head_dim=256, kv_heads=16),
+    "smollm3": Family(tied=True, kv_heads=4),
 }
-DEFAULT_HEAD_DIMS = {"qwen3": 128, "gemma": 256}
-DEFAULT_KV_HEADS = {"mistral": 8, "qwen2": 32, "qwen3": 32, "gemma": 16, "smollm3": 4}
 
 
 @dataclass(frozen=True)
@@ -69,19 +79,36 @@ def training_flops(matrix_parameters: int, attention_width: int, document_length
     return 6 * matrix_parameters + 6 * attention_width * document_length
 
 
-def shape_of(config: Json) -> Shape | None:
-    """None for a model whose layout is not known here."""
-    kind = config.get("model_type")
+def shape_of(config: JsonObject) -> Shape | None:
+    """From a Hugging Face config. None for a model whose layout is not known here."""
+    family = FAMILIES.get(str(config.get("model_type")))
     keys = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    if kind not in FAMILIES or config.get("auto_map") or not all(isinstance(config.get(key), int) for key in keys):
+    if not family or config.get("auto_map") or not all(isinstance(config.get(key), int) for key in keys):
         return None
     vocabulary, width, ffn, layers, heads = (config[key] for key in keys)
-    qkv_bias, qk_norm, tied = FAMILIES[kind]
-    kv_heads = config.get("num_key_value_heads", DEFAULT_KV_HEADS.get(kind)) or heads
-    head_dim = config.get("head_dim") or DEFAULT_HEAD_DIMS.get(kind, width // heads)
-    all_biased = kind not in ("mistral", "qwen2") and bool(config.get("attention_bias"))
-    vectors = 2 * width + 2 * head_dim * qk_norm + (heads + 2 * kv_heads) * head_dim * (qkv_bias or all_biased)
+    kv_heads = config.get("num_key_value_heads", family.kv_heads) or heads
+    head_dim = config.get("head_dim") or family.head_dim or width // heads
+    attention_bias = family.reads_attention_bias and config.get("attention_bias")
+
+    vectors = 2 * width  # The two norms.
+    if family.qk_norm:
+        vectors += 2 * head_dim
+    if family.always_qkv_bias or attention_bias:
+        vectors += (heads + 2 * kv_heads) * head_dim
     # FM9G's qkv_bias has no output bias: the one that Llama adds stays zero, and is no parameter.
-    vectors += width * (all_biased and "fm9g" not in config) + (2 * ffn + width) * bool(config.get("mlp_bias"))
-    tied = bool(config.get("tie_word_embeddings", tied))
-    return Shape(vocabulary, width, ffn, layers, heads, kv_heads, head_dim, tied, vectors, qk_norm)
+    if attention_bias and "fm9g" not in config:
+        vectors += width
+    if config.get("mlp_bias"):
+        vectors += 2 * ffn + width
+    return Shape(
+        vocabulary=vocabulary,
+        width=width,
+        ffn=ffn,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        tied=bool(config.get("tie_word_embeddings", family.tied)),
+        block_vectors=vectors,
+        qk_norm=family.qk_norm,
+    )

@@ -14,7 +14,7 @@ from launcher.launch.plan import LaunchPlan
 POD_DNS_WAIT_S = 300
 
 
-def with_endpoint(plan: LaunchPlan, **endpoint: object) -> LaunchPlan:
+def with_endpoint(plan: LaunchPlan, **endpoint: str | int) -> LaunchPlan:
     settings = plan.settings.derive("chosen on the node", **endpoint)
     return replace(plan, settings=settings, command=torchrun_command(settings, os.environ, plan.entry_args))
 

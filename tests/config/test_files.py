@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.config.job import TrainJob
 from launcher.config.layers import resolve
-from launcher.config.loose_json import plain, read_config
-from launcher.config.settings import SPECS, Settings
+from launcher.config.loose_json import plain
+from launcher.config.reader import read_config
+from launcher.config.settings import SPECS, Settings, StoredSettings
 from launcher.config.values import as_text, parse_value
 from launcher.errors import InputError
 from launcher.units import parse_mebibytes, parse_time_limit
@@ -44,16 +46,41 @@ def test_a_config_is_read_as_people_save_it(encoding, line_end):
     assert settings["save"].where == "x.json:5"
 
 
-def test_chinese_is_recognised_and_an_unclear_encoding_is_not_guessed():
-    assert read_config(write("x.json", '["训练数据"]'.encode("gbk"))) == ["训练数据"]
-    with pytest.raises(InputError, match="UTF-8"):
-        read_config(write("x.json", '["обучение на данных"]'.encode("cp1251")))
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("训练数据", "gb18030"),
+        ("学习率", "gb18030"),
+        ("数据", "gb18030"),
+        ("实验一", "gb18030"),
+        ("模型配置，不要修改", "gb18030"),
+        ("中文/预训练.jsonl", "gb18030"),
+        ("café", "cp1252"),
+        ("Größe", "cp1252"),
+        ("año – 2", "cp1252"),
+        ("학습 데이터입니다", "cp949"),
+        ("学習データです", "cp932"),
+    ],
+)
+def test_a_legacy_encoding_is_read_with_a_warning_that_shows_the_guess(dry, text, encoding):
+    write("x.json", f'{{"pretrain": {{\n"exp_group": "{text}"}}}}'.encode(encoding))
+    plan = dry("--config=x.json")
+    assert plan["settings"]["exp_group"]["value"] == text
+    (warning,) = (one for one in plan["warnings"] if "UTF-8" in one)
+    assert all(words in warning for words in ("x.json", encoding, "line 2", text))
+
+
+def test_an_encoding_that_is_not_known_is_never_misread_silently():
+    path = write("x.json", '["обучение на данных"]'.encode("cp1251"))
+    assert "save it as UTF-8" in read_config(path)[1][0]
+    with pytest.raises(InputError, match="not a text file"):
+        read_config(write("x.json", bytes(range(256))))
 
 
 @given(json_values, st.booleans())
 def test_strict_json_reads_as_the_standard_library_reads_it(value, ascii_only):
     text = json.dumps(["padding, so that the encoding is plain", value], ensure_ascii=ascii_only, indent=1)
-    assert plain(read_config(write("x.json", text))) == json.loads(text)
+    assert plain(read_config(write("x.json", text))[0]) == json.loads(text)
 
 
 @given(st.text("{}[],:\"'\\/*#1e.-_ \nalr\0é", max_size=30) | st.binary(max_size=30))
@@ -72,12 +99,14 @@ def test_any_value_is_refused_or_survives_text_storage_and_pydantic(key, raw):
     except InputError as error:
         assert key in error.message
         return
-    if SPECS[key].kind is not tuple:
+    if not SPECS[key].is_list:
         assert parse_value(SPECS[key], as_text(value), "here") == value
     settings = Settings().derive("test", **{key: value})
-    assert Settings.from_json(json.loads(json.dumps(settings.to_json()))) == settings
-    for model in (settings.train, settings.launch):
-        assert dict(type(model).model_validate(dict(model))) == dict(model)
+    stored = json.loads(json.dumps(settings.to_stored().to_json()))
+    assert Settings.from_stored(StoredSettings.model_validate(stored)) == settings
+    groups = (settings.names, settings.entry, settings.machines, settings.scheduler, settings.recovery)
+    in_groups = [group.to_values() for group in (*groups, TrainJob.from_values(settings.values))]
+    assert [values[key] for values in in_groups if key in values] == [value]
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,6 @@ def test_transforms_get_a_seeded_generator_and_a_number_of_shots():
     ("name", "content", "words"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', r"a\.jsonl:3: not JSON"),
-        ("a.jsonl", '{"text": "äöü"}\n'.encode() + b'{"text": "\xff"}\n', r"a\.jsonl:2: text is not valid"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}\n', r"a\.jsonl:2"),
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', r"a\.jsonl:2: text holds"),
         ("a.jsonl", '{"text": "a"}\n{"messages": [{"role": "bot"}]}\n', r"a\.jsonl:2: unknown role"),
@@ -266,7 +265,6 @@ def test_a_broken_record_is_located_and_may_be_skipped(name, content, words):
         ("a.json", '[\n{"text": "a"},\n{"text": "b"', {}, r"a\.json:3: not JSON"),
         ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-6], {}, "cut short"),
         ("a.parquet", "text", {}, "damaged"),
-        ("a.txt", "обучение на данных".encode("cp1251"), {}, "--data_encoding"),
         ("a.xlsx", b"PK\3\4", {}, "not a text file"),
     ],
 )
@@ -279,3 +277,8 @@ def test_a_source_that_cannot_be_used_says_why(name, content, settings, words):
 def test_one_records_size_is_limited(name, opening):
     with pytest.raises(InputError, match=r":2: a record is over the limit of 16,777,216"):
         prepared(write(name, opening + "x" * (2**24 + 10)))
+
+
+def test_a_file_that_is_not_read_as_unicode_gets_a_warning(capfd):
+    documents(write("a.txt", "обучение на данных".encode("cp1251")))
+    assert "--data_encoding" in capfd.readouterr().err

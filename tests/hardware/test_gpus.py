@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from launcher.hardware import host
-from launcher.hardware.gpu_specs import named_card, recognise
+from launcher.hardware.gpu_specs import named_gpu, recognise_gpu
 from tests.support.files import write
 from tests.support.processes import fmlaunch
 
@@ -129,5 +129,5 @@ def test_ranks_share_the_cores_that_they_really_have(dry, monkeypatch, tmp_path)
     ],
 )
 def test_cards_are_known_by_nvmls_names(name, card):
-    assert recognise(name) == named_card(card.lower())
-    assert recognise(name).name == card
+    assert recognise_gpu(name) == named_gpu(card.lower())
+    assert recognise_gpu(name).name == card

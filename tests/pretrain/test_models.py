@@ -44,7 +44,7 @@ FAMILIES = {
 
 
 def first_batch(run):
-    return run.data.train.batch(0, run.layout.rows)
+    return run.data.train.batch(0, run.layout.global_batch_size)
 
 
 def export(run="run", format="hf", step=None):

@@ -124,7 +124,7 @@ def test_a_last_batch_that_leaves_a_rank_idle_is_trained_on():
 def test_a_late_shard_is_part_of_the_checkpoint():
     from launcher.runs.checkpoints import find_checkpoint
 
-    assert {"__0_0.distcp", "__1_0.distcp"} <= find_checkpoint(paths("late").checkpoints).manifest["files"].keys()
+    assert {"__0_0.distcp", "__1_0.distcp"} <= find_checkpoint(paths("late").checkpoints).manifest.files.keys()
 
 
 def test_bf16_stays_close():

@@ -105,7 +105,7 @@ def test_dying_in_a_background_save_leaves_the_earlier_step(monkeypatch):
     flags = {"save_iters": 2, "save_total_limit": 1, "async_save": True}
     stop_after(2, monkeypatch, **flags)
     with monkeypatch.context() as patch:
-        patch.setattr("launcher.runs.checkpoints.write_json", lambda *_: 1 / 0)
+        patch.setattr("launcher.storage.write_json", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(**flags)
     assert steps_kept() == [2]
@@ -168,12 +168,12 @@ def test_the_files_of_format_1_still_open(fm):
     plan = fm("resume", "old", "--train_iters", 4, "--dry-run", "--json").json
     assert "Resuming from step 2" in plan["start"]
 
-    from launcher.config.trainer_args import parse_entry_args
+    from launcher.config.trainer_args import parse_trainer_args
     from launcher.data.cache.index import SourceRows, whole_summary
     from launcher.pretrain.build import run
 
     (index,) = (path.with_suffix("") for path in paths().logs.parents[2].glob("cache/v1/rows/*.json"))
     stored_row = SourceRows("old", index, whole_summary(index)).read(0)
     assert [bytes((tokens[1:-1] - 3).tolist()) for tokens in stored_row] == [b"a stored row"]
-    run(parse_entry_args(plan["entry_args"]))
+    run(parse_trainer_args(plan["entry_args"]))
     assert losses("old") == pytest.approx(FORMAT_1_LOSSES, abs=1e-5)

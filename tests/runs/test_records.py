@@ -5,7 +5,7 @@ import time
 import pytest
 
 from launcher.errors import InputError
-from launcher.runs import metrics as history
+from launcher.runs import history
 from launcher.runs.ids import find_run
 from launcher.runs.lease import Lease
 from launcher.runs.paths import RunPaths

@@ -90,7 +90,7 @@ FAKE = [
 def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(cases):
     keys = ("ranks", "precision", "batch_size", "max_length", "use_checkpoint")
     requests = [
-        {"model_config_": model_file(name), "fake": cases is not REAL, **dict(zip(keys, sizes, strict=True)), **more}
+        {"model_config": model_file(name), "fake": cases is not REAL, **dict(zip(keys, sizes, strict=True)), **more}
         for name, *sizes, more in cases
     ]
     command = [sys.executable, "-m", "tests.support.memory", write("cases.json", requests)]

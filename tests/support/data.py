@@ -1,5 +1,5 @@
-from launcher.config.training import TrainSettings
-from launcher.data.prepare import prepare_data
+from launcher.config.job import JobPaths, TrainJob
+from launcher.data.prepare import DataConfig, prepare_data
 from launcher.data.report import marked_text
 from launcher.data.tokenizers.base import ByteTokenizer
 from tests.support.files import write
@@ -10,7 +10,8 @@ BYTES = ByteTokenizer()
 def prepared(data="", tokenizer=BYTES, entries=None, cache="cache", **settings):
     if entries:
         settings["dataset_config"] = str(write("configs/mix.json", entries))
-    return prepare_data(TrainSettings(**{"data": str(data), "max_length": 256} | settings), tokenizer, cache)
+    job = TrainJob.from_values({"data": str(data), "max_length": 256} | settings, JobPaths(cache_dir=cache))
+    return prepare_data(DataConfig.of(job), tokenizer)
 
 
 def one_epoch(mixture):

@@ -16,9 +16,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from launcher.config.job import TrainJob
 from launcher.config.model import load_model_spec
-from launcher.config.parallel import batch_layout
-from launcher.config.training import TrainSettings
+from launcher.config.parallel import ParallelDims, batch_layout
 from launcher.data.sampling.mixture import Batch
 from launcher.pretrain import update
 from launcher.pretrain.distributed.context import World
@@ -28,7 +28,7 @@ from launcher.pretrain.model import loss
 from launcher.pretrain.model import onednn as products
 from launcher.pretrain.network import Isolation, Network
 from launcher.pretrain.optim.adamw import Optimizer, local
-from launcher.sizing.memory import Setup, estimate
+from launcher.sizing.memory import Workload, estimate_memory
 from launcher.sizing.shape import shape_of
 
 
@@ -42,17 +42,18 @@ class StorageTracker(MemTracker):
 
 
 def measure(ranks, precision, fake=True, **settings):
-    train = TrainSettings(**settings)
-    spec, layout = load_model_spec(train), batch_layout(train, ranks)
+    job = TrainJob.from_values(settings)
+    dims = ParallelDims.of(job.parallel, ranks)
+    spec, layout = load_model_spec(job.model.config_path), batch_layout(job.batch, dims)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    sizes = (train.replicas, layout.data_ranks // train.replicas, train.tp_size)
+    sizes = (job.parallel.replicas, layout.dp // job.parallel.replicas, job.parallel.tp_size)
     mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard", "tp"))
-    world = World(torch.device("cpu"), 0, ranks, 0, train.tp_size, train.replicas, mesh)
-    model = architecture.build_skeleton(spec, architecture.load_config(spec, train), train)
-    network = Network(model, world, train.max_length)
+    world = World(torch.device("cpu"), 0, ranks, 0, job.parallel.tp_size, job.parallel.replicas, mesh)
+    model = architecture.build_skeleton(spec, architecture.load_config(spec, job), job)
+    network = Network(model, world, job.batch.max_length)
     network.isolate(Isolation.OURS)
     network.head = loss.Head.of(model.config)
-    rows = Batch.of([(0, [np.ones(train.max_length + 1, np.uint32)])] * train.batch_size)
+    rows = Batch.of([(0, [np.ones(job.batch.max_length + 1, np.uint32)])] * job.batch.batch_size)
     batches = [network.prepare(rows) for _ in range(layout.grad_accum)]
 
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else torch.enable_grad() as mode:
@@ -62,15 +63,17 @@ def measure(ranks, precision, fake=True, **settings):
                     if not vector.is_meta:
                         setattr(module, name, torch.nn.Parameter(mode.from_tensor(vector.data), vector.requires_grad))
         materialise(network, spec.fm9g, {}, 0, precision, offload=False)
-        speed_up(network, precision, train.use_checkpoint, None)
-        optimizer, tracker = Optimizer(model, spec.fm9g, train, world), StorageTracker()
+        speed_up(network, precision, job.parallel.use_checkpoint, None)
+        optimizer, tracker = Optimizer(model, spec.fm9g, job, world), StorageTracker()
         with torch.no_grad():
             tracker.track_external(*map(local, [*model.parameters(), *optimizer.state().values()]))
         with tracker:
             update._update(network, optimizer, batches, update._Totals(network, 1), 0, 1e-3, 1.0)
     dist.destroy_process_group()
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    return peak, estimate(Setup(shape_of(spec.config), train, layout, precision, False, on_gpu=fake)).tensors
+    return peak, estimate_memory(
+        Workload(shape_of(spec.config), dims, layout, job.batch.max_length, job.parallel, precision, False, on_gpu=fake)
+    ).tensors
 
 
 def on_real_tensors(method):

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from launcher.config.layers import resolve
-from launcher.config.trainer_args import parse_entry_args
+from launcher.config.trainer_args import parse_trainer_args
 from launcher.launch.command import own_program
 from launcher.launch.plan import make_plan
-from launcher.runs.metrics import kept_updates
+from launcher.runs.history import kept_updates
 from launcher.runs.paths import RunPaths
 from tests.support.files import ROOT, pairs, read_lines, write, write_lines
 
@@ -49,7 +49,7 @@ def entry_args(run="run", model=None, **flags):
 def trainer(run="run", model=None, **flags):
     from launcher.pretrain.build import set_up
 
-    return set_up(parse_entry_args(entry_args(run, model, **flags)))
+    return set_up(parse_trainer_args(entry_args(run, model, **flags)))
 
 
 def train(run="run", model=None, **flags):
@@ -100,5 +100,5 @@ if __name__ == "__main__":
 
     _delay_shards()
     for args in json.loads(Path(sys.argv[1]).read_text()):
-        run(parse_entry_args(args))
+        run(parse_trainer_args(args))
     os._exit(0)

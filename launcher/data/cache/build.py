@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.config.dataset import Source
+from launcher.config.dataset import DataSource
 from launcher.data.cache.shards import ShardWriter, read_footer
 from launcher.data.sources.examples import Dropped, to_example
 from launcher.data.sources.parts import MAX_RECORD_CHARS, Broken, Item, Part, locate, too_large
@@ -27,7 +27,7 @@ ERRORS_KEPT = 3
 class Recipe:
     """All that turns a source's records into tokens, besides the tokenizer."""
 
-    source: Source
+    source: DataSource
     loss_on_all: bool
     seed: int
     transform_version: str
@@ -114,7 +114,7 @@ def _next_batch(
 
 
 def _segments(record: Any, recipe: Recipe, tokenizer: Tokenizer) -> list[Segment] | Broken | Dropped:
-    if recipe.source.transforms and not isinstance(record, Broken):
+    if recipe.source.options.transforms and not isinstance(record, Broken):
         record = apply_transform(record, recipe.source, recipe.seed, recipe.transform_version)
     example = record if isinstance(record, Broken | Dropped) else to_example(record, recipe.source)
     return example if isinstance(example, Broken | Dropped) else to_segments(example, tokenizer)

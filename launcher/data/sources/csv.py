@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections.abc import Iterator
 
-from launcher.config.dataset import Source
+from launcher.config.dataset import DataSource
 from launcher.data.sources.examples import column_key, content_columns
 from launcher.data.sources.parts import MAX_RECORD_CHARS, Broken, Item, Part, locate, numbered_lines, too_large
 from launcher.errors import InputError
@@ -13,7 +13,7 @@ DELIMITERS = ",\t;|"
 HEADER_WITHIN = 30
 
 
-def read_table(part: Part, source: Source) -> Iterator[Item]:
+def read_table(part: Part, source: DataSource) -> Iterator[Item]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = (line for _, line in numbered_lines(part))
     latest = [""]
@@ -65,7 +65,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _find_header(lines: list[str], source: Source) -> tuple[int, str]:
+def _find_header(lines: list[str], source: DataSource) -> tuple[int, str]:
     """The first line that names most of the columns in use; failing that, the first of the widest."""
     wanted = content_columns(source)
 

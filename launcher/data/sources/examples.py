@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.dataset import Source
+from launcher.config.dataset import DataSource
 from launcher.data.sources.parts import Broken
 from launcher.errors import shorten
 
@@ -61,13 +61,13 @@ def column_key(name: object) -> str:
     return str(name).strip().lower().replace(" ", "_").replace("-", "_")
 
 
-def content_columns(source: Source) -> set[str]:
-    named = [source.src_txt, source.tgt_txt, *source.layout.get("columns", {}).values()]
+def content_columns(source: DataSource) -> set[str]:
+    named = [source.options.src_txt, source.options.tgt_txt, *source.layout.get("columns", {}).values()]
     usual = [*(name for pair in PAIRS for name in pair), "instruction", "messages", "conversations"]
     return {column_key(name) for name in (named if any(named) else usual) if name}
 
 
-def to_example(record: Any, source: Source) -> Example | Broken | Dropped:
+def to_example(record: Any, source: DataSource) -> Example | Broken | Dropped:
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, dict):
@@ -106,11 +106,15 @@ class _Record:
     def __init__(self, content: dict[str, Any]) -> None:
         self.content, self.names = content, _spellings(tuple(content))
 
-    def example(self, source: Source) -> Example:
-        if source.src_txt and not source.tgt_txt and (answers := ANSWERS & self.names.keys() - {source.src_txt}):
-            return Pair(self.required(source.src_txt), self.text(min(answers)))
-        if source.src_txt or source.tgt_txt:
-            texts = [self.required(name) for name in (source.src_txt, source.tgt_txt) if name]
+    def example(self, source: DataSource) -> Example:
+        if (
+            source.options.src_txt
+            and not source.options.tgt_txt
+            and (answers := ANSWERS & self.names.keys() - {source.options.src_txt})
+        ):
+            return Pair(self.required(source.options.src_txt), self.text(min(answers)))
+        if source.options.src_txt or source.options.tgt_txt:
+            texts = [self.required(name) for name in (source.options.src_txt, source.options.tgt_txt) if name]
             return Pair(*texts) if len(texts) == 2 else Pair("", texts[0])
         if source.layout.get("formatting") == "sharegpt" or self.get("messages") or self.get("conversations"):
             return self.conversation(source.layout.get("columns", {}), source.layout.get("tags", {}))

@@ -9,7 +9,7 @@ import sysconfig
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from launcher.config.dataset import Source
+from launcher.config.dataset import DataSource
 from launcher.config.locate import is_hub_name
 from launcher.errors import InputError, first_line
 
@@ -49,18 +49,18 @@ def suffix_of(path: str) -> str:
     return os.path.splitext(path.lower().removesuffix(".gz"))[1]
 
 
-def hub_dataset(source: Source) -> list[str] | None:
+def hub_dataset(source: DataSource) -> list[str] | None:
     """The name, and the config and split if given, of `hf:NAME[:CONFIG[:SPLIT]]` or `owner/name`."""
     if source.path.startswith("hf:"):
         return source.path[3:].lstrip("/").removeprefix("datasets/").split(":")
-    return [source.path] if source.where.startswith("--") and "/" in source.path and is_hub_name(source.path) else None
+    return [source.path] if source.named_by_flag and "/" in source.path and is_hub_name(source.path) else None
 
 
-def check_source(source: Source) -> None:
+def check_source(source: DataSource) -> None:
     """What can be known without reading the data or asking a hub."""
-    if source.transforms and not os.path.isfile(source.transforms):
+    if source.options.transforms and not os.path.isfile(source.options.transforms):
         hint = "A relative path starts at the dataset config's folder."
-        raise InputError(f"The transform {source.transforms} ({source.where}) does not exist.", hint)
+        raise InputError(f"The transform {source.options.transforms} ({source.where}) does not exist.", hint)
     if not hub_dataset(source):
         find_splits(source)
     elif not importlib.util.find_spec("datasets"):
@@ -69,7 +69,7 @@ def check_source(source: Source) -> None:
         )
 
 
-def find_splits(source: Source) -> Splits:
+def find_splits(source: DataSource) -> Splits:
     if hub := hub_dataset(source):
         return _download(*hub[:3])
     path = os.path.expanduser(source.path)

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from launcher.config.dataset import Source
-from launcher.config.encodings import detect_encoding
+from launcher.config.dataset import DataSource
+from launcher.config.encodings import describe_guess, detect_encoding
+from launcher.console import warn
 from launcher.data.sources.files import FORMATS, suffix_of
 from launcher.errors import InputError, first_line
 
@@ -63,7 +64,7 @@ def reading(path: str) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {first_line(error)}", "Is it damaged, or cut short?") from None
 
 
-def split_file(path: str, source: Source) -> list[Part]:
+def split_file(path: str, source: DataSource) -> list[Part]:
     with reading(path), open(path, "rb") as file:
         size, sample = os.fstat(file.fileno()).st_size, file.read(SNIFF_BYTES)
         if gzipped := sample.startswith(b"\x1f\x8b"):
@@ -82,7 +83,7 @@ def split_file(path: str, source: Source) -> list[Part]:
         if kind == "json" or (not kind and text.startswith(('{"', "[{"))):
             kind = "lines" if _is_json_lines(path, text) else "json"
         whole = replace(whole, format=kind or "text", encoding=encoding)
-        by_line = whole.format == "lines" or (whole.format == "text" and source.text_unit == "line")
+        by_line = whole.format == "lines" or (whole.format == "text" and source.options.text_unit == "line")
         if gzipped or not by_line or encoding not in LINE_SAFE_ENCODINGS:
             return [whole]
         cuts = _line_starts(file, size)
@@ -92,16 +93,23 @@ def split_file(path: str, source: Source) -> list[Part]:
     ]
 
 
-def _encoding(path: str, sample: bytes, source: Source) -> str:
+def _encoding(path: str, sample: bytes, source: DataSource) -> str:
     try:
-        encoding = codecs.lookup(source.data_encoding).name if source.data_encoding else detect_encoding(sample)
+        encoding = (
+            codecs.lookup(source.options.data_encoding).name
+            if source.options.data_encoding
+            else detect_encoding(sample)
+        )
         b"text".decode(encoding or "utf-8", "replace")
     except LookupError:
         raise InputError(
-            f"data_encoding cannot be {source.data_encoding!r}.", "It takes such as utf-8 or gbk."
+            f"data_encoding cannot be {source.options.data_encoding!r}.", "It takes such as utf-8 or gbk."
         ) from None
     if not encoding:
         raise InputError(f"{path} is not UTF-8, and its encoding is unclear.", "Name it with --data_encoding.")
+    guess = None if source.options.data_encoding else describe_guess(path, encoding, sample.decode(encoding, "replace"))
+    if guess:
+        warn(f"{guess} If that is wrong, name its encoding with --data_encoding.")
     return encoding
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from launcher.config.dataset import Source
+from launcher.config.dataset import DataSource
 from launcher.data.sources.csv import read_table
 from launcher.data.sources.parts import (
     MAX_RECORD_CHARS,
@@ -25,7 +25,7 @@ BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 WRAPPER = re.compile(r'[\s\ufeff]*\{\s*"(data|records|rows|items|examples|instances|train)"\s*:\s*\[')
 
 
-def read_records(part: Part, source: Source) -> Iterator[Item]:
+def read_records(part: Part, source: DataSource) -> Iterator[Item]:
     if part.format in ("parquet", "arrow"):
         from launcher.data.sources.arrow import read_columnar
 
@@ -33,7 +33,7 @@ def read_records(part: Part, source: Source) -> Iterator[Item]:
     if part.format == "csv":
         return read_table(part, source)
     if part.format == "text":
-        return _text(part, source.text_unit)
+        return _text(part, source.options.text_unit)
     return _json_lines(part) if part.format == "lines" else _json(part)
 
 

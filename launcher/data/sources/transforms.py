@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from launcher.config.dataset import Source
+from launcher.config.dataset import DataSource
 from launcher.data.sources.examples import Dropped
 from launcher.data.sources.parts import Broken
 from launcher.errors import InputError, shorten
@@ -31,16 +31,16 @@ def _load(path: str, _version: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def apply_transform(record: Any, source: Source, seed: int, version: str) -> Any:
+def apply_transform(record: Any, source: DataSource, seed: int, version: str) -> Any:
     """`r` is seeded by the record's content, so neither its place nor the number of workers matters."""
-    function = _load(source.transforms, version)
+    function = _load(source.options.transforms, version)
     r = random.Random(f"{seed} {json.dumps(record, sort_keys=True, default=str)}")
-    shots = r.choices(range(len(source.incontext_weight)), source.incontext_weight)[0]
+    shots = r.choices(range(len(source.options.incontext_weight)), source.options.incontext_weight)[0]
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for results.
             result = function(record, shots, r)
     except (Exception, SystemExit) as error:
-        return Broken(f"the transform failed: {_describe(error, source.transforms)}")
+        return Broken(f"the transform failed: {_describe(error, source.options.transforms)}")
     if result is None:
         return Dropped("skipped by the transform")
     return result if isinstance(result, dict) else Broken(f"the transform returned {shorten(result, 40)}, not a dict")

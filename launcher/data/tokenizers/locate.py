@@ -4,17 +4,16 @@ import json
 import os
 from pathlib import Path
 
-from launcher.config.locate import is_hub_name
-from launcher.config.model import cached_hub_file
+from launcher.config.job import FM9G_VOCAB
+from launcher.config.locate import cached_hub_file, is_hub_name
 from launcher.config.settings import SPECS
-from launcher.config.trainer_args import VOCAB
 from launcher.errors import InputError, first_line
 
 BYTES, BYTE_VOCABULARY = "bytes", 259
 KINDS = "vocab.txt, a SentencePiece .model, tokenizer.json, a Hugging Face name or folder, or `bytes`"
 
 
-def choose_tokenizer(name: str, model_vocabulary: int | None, vocab: str = VOCAB) -> str:
+def choose_tokenizer(name: str, model_vocabulary: int | None, vocab: str = FM9G_VOCAB) -> str:
     """`name` is tokenizer_path. The old 8B trainer read `vocab` in its place, so that is a candidate too."""
     if name == BYTES or is_hub_name(name):
         candidates = [name]

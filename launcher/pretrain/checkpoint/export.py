@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from launcher import progress
-from launcher.config.model import Fm9gConfig
+from launcher.config.fm9g.model import Fm9gConfig
 from launcher.errors import InputError, LaunchError
 from launcher.pretrain.checkpoint.hf_files import write_assets
 from launcher.pretrain.checkpoint.load import content_damage, read_tensors, stored_shapes, with_prefix
@@ -24,7 +24,7 @@ from launcher.pretrain.distributed.parallelize import DTYPES
 from launcher.pretrain.model.fm9g import to_fm9g
 from launcher.pretrain.model.weights import Shapes
 from launcher.runs.checkpoints import Checkpoint, commit, unfinished_folder
-from launcher.runs.resume import FINAL_MARK
+from launcher.runs.manifest import ExportMark
 from launcher.sizing.shape import shape_of
 from launcher.storage import Json, replacing
 
@@ -33,7 +33,7 @@ Group = dict[str, Tensor]
 
 
 def export_live(
-    weights: Group, assets: dict[str, bytes], target: Path, precision: str, mark: Json, world: World
+    weights: Group, assets: dict[str, bytes], target: Path, precision: str, mark: ExportMark, world: World
 ) -> None:
     """Every rank calls this; rank 0 holds one file's worth of whole tensors at a time."""
 
@@ -56,7 +56,7 @@ def export_live(
 def export_checkpoint(checkpoint: Checkpoint, target: Path, format: str, precision: str | None) -> None:
     if problem := content_damage(checkpoint):
         raise LaunchError(f"{checkpoint.path} is damaged: {problem}.", "Export another --step.")
-    precision = precision or checkpoint.manifest["precision"]
+    precision = precision or checkpoint.manifest.precision
     shapes = stored_shapes(checkpoint)
     names = _file_groups(shapes)
 
@@ -65,10 +65,10 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: str, precisi
         read_tensors(checkpoint, with_prefix(tensors))
         return tensors
 
-    files = [name for name in checkpoint.manifest["files"] if not name.endswith((".distcp", ".metadata"))]
+    files = [name for name in checkpoint.manifest.files if not name.endswith((".distcp", ".metadata"))]
     assets = {name: (checkpoint.path / name).read_bytes() for name in files}
     config = json.loads(assets["config.json"]) | {"dtype": str(DTYPES[str(precision)]).removeprefix("torch.")}
-    mark = {"step": checkpoint.step, "sequence": checkpoint.sequence}
+    mark = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
     if format == "fm9g":
         _write_fm9g(map(read, names), _fm9g_config(config), assets, target, mark)
     else:
@@ -99,7 +99,7 @@ def _begin(target: Path, assets: dict[str, bytes]) -> Path:
 
 
 def _write_model(
-    groups: Iterator[Group], names: list[list[str]], assets: dict[str, bytes], target: Path, mark: Json
+    groups: Iterator[Group], names: list[list[str]], assets: dict[str, bytes], target: Path, mark: ExportMark
 ) -> None:
     count, total = len(names), 0
     files = (
@@ -123,7 +123,7 @@ def _write_model(
             where = {name: file for file, group_names in zip(files, names, strict=True) for name in group_names}
             index = {"metadata": {"total_size": total}, "weight_map": where}
             write_assets({"model.safetensors.index.json": _dumps(index)}, folder)
-        commit(target, mark, FINAL_MARK)
+        commit(target, mark)
 
 
 def _fm9g_config(config: Json) -> Json:
@@ -151,10 +151,12 @@ def _fm9g_config(config: Json) -> Json:
     return dict(model, dtype=dtype)
 
 
-def _write_fm9g(groups: Iterator[Group], config: Json, assets: dict[str, bytes], target: Path, mark: Json) -> None:
+def _write_fm9g(
+    groups: Iterator[Group], config: Json, assets: dict[str, bytes], target: Path, mark: ExportMark
+) -> None:
     tensors = {to_fm9g(name): tensor for group in groups for name, tensor in group.items() if "o_proj.bias" not in name}
     with writing(target):
         folder = _begin(target, assets | {"config.json": _dumps(config)})
-        with replacing(folder / f"fm9g_live_checkpoint-{mark['step']}.pt") as file:
+        with replacing(folder / f"fm9g_live_checkpoint-{mark.step}.pt") as file:
             torch.save(tensors, file)
-        commit(target, mark, FINAL_MARK)
+        commit(target, mark)

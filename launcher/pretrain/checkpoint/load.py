@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from launcher import progress
-from launcher.config.training import TrainSettings
+from launcher.config.job import TrainJob
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.model.weights import Shapes, matching_tensors
 from launcher.runs.checkpoints import Checkpoint, size_and_checksum
@@ -15,11 +15,15 @@ from launcher.runs.resume import Start, choose_start
 WEIGHT_PREFIX = "weight."
 
 
-def verified_start(train: TrainSettings, folder: Path | None, world: World) -> Start:
+def verified_start(job: TrainJob, folder: Path | None, world: World) -> Start:
     """Rank 0 chooses, and all ranks share the reading of checksums. A damaged checkpoint gives way to an earlier."""
     damaged: dict[Path, str] = {}
     while True:
-        start = world.from_main(lambda: choose_start(train, folder, lambda one: damaged.get(one.path) or one.damage()))
+        start = world.from_main(
+            lambda: choose_start(
+                job.checkpoint, job.model.pretrained_model, folder, lambda one: damaged.get(one.path) or one.damage()
+            )
+        )
         if not start.checkpoint:
             return start
         problem = next(filter(None, world.gather(content_damage(start.checkpoint, world.rank, world.size))), None)
@@ -29,9 +33,9 @@ def verified_start(train: TrainSettings, folder: Path | None, world: World) -> S
 
 
 def content_damage(checkpoint: Checkpoint, rank: int = 0, ranks: int = 1) -> str | None:
-    for name, expected in sorted(checkpoint.manifest["files"].items())[rank::ranks]:
+    for name, expected in sorted(checkpoint.manifest.files.items())[rank::ranks]:
         try:
-            if list(size_and_checksum(checkpoint.path / name)) != expected:
+            if size_and_checksum(checkpoint.path / name) != expected:
                 return f"{name} fails its checksum"
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"

@@ -13,12 +13,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from launcher.config.training import TrainSettings
+from launcher.config.job import TrainJob
 from launcher.errors import FailureKind, LaunchError, first_line
 from launcher.pretrain.checkpoint.hf_files import write_assets
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.optim.adamw import local
 from launcher.runs import checkpoints
+from launcher.runs.manifest import CheckpointManifest
 from launcher.storage import Json
 from launcher.units import size
 
@@ -47,10 +48,8 @@ def writing(target: Path) -> Iterator[None]:
 
 
 class Saver:
-    def __init__(
-        self, world: World, folder: Path, train: TrainSettings, assets: Callable[[], dict[str, bytes]]
-    ) -> None:
-        self.world, self.folder, self.train, self.assets = world, folder, train, assets
+    def __init__(self, world: World, folder: Path, job: TrainJob, assets: Callable[[], dict[str, bytes]]) -> None:
+        self.world, self.folder, self.job, self.assets = world, folder, job, assets
         # A group of its own: a background save on the training group mixes up their collectives.
         self._group = world.new_control_group()
         self._thread = ThreadPoolExecutor(1, "save")
@@ -59,10 +58,10 @@ class Saver:
         self.sequence = world.from_main(self._tidy)
         """The number of the run's latest save."""
 
-    def save(self, tensors: dict[str, Tensor], manifest: Json, in_background: bool) -> None:
+    def save(self, tensors: dict[str, Tensor], manifest: CheckpointManifest, in_background: bool) -> None:
         self.wait()
         self.sequence += 1
-        manifest = manifest | {"sequence": self.sequence}
+        manifest = manifest.model_copy(update={"sequence": self.sequence})
         if in_background:
             self._pending = self._thread.submit(self._write, self._snapshot(tensors), manifest)
         else:
@@ -91,8 +90,8 @@ class Saver:
                 self._copies[name] = tensor.to("cpu", copy=True)
         return self._copies
 
-    def _write(self, tensors: dict[str, Tensor], manifest: Json) -> None:
-        world, target = self.world, self.folder / str(manifest["step"])
+    def _write(self, tensors: dict[str, Tensor], manifest: CheckpointManifest) -> None:
+        world, target = self.world, self.folder / str(manifest.step)
         unfinished = checkpoints.unfinished_folder(target)
 
         def checksums() -> Json:
@@ -109,12 +108,12 @@ class Saver:
             shutil.rmtree(unfinished, ignore_errors=True)
             raise
 
-    def _publish(self, target: Path, manifest: Json, files: Json) -> None:
+    def _publish(self, target: Path, manifest: CheckpointManifest, files: Json) -> None:
         unfinished = checkpoints.unfinished_folder(target)
         with writing(target):
             write_assets(self.assets(), unfinished)
             files |= {name: checkpoints.size_and_checksum(unfinished / name) for name in [".metadata", *self.assets()]}
-            if aside := checkpoints.commit(target, manifest | {"files": files}):
+            if aside := checkpoints.commit(target, manifest.model_copy(update={"files": files})):
                 self.world.say(f"The earlier {target} was moved to {os.path.basename(aside)}.")
-            if self.train.save_total_limit:
-                checkpoints.prune(self.folder, self.train.save_total_limit)
+            if self.job.checkpoint.save_total_limit:
+                checkpoints.prune(self.folder, self.job.checkpoint.save_total_limit)

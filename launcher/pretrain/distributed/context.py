@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from launcher.config.parallel import data_ranks
-from launcher.config.training import TrainSettings
+from launcher.config.job import TrainJob
+from launcher.config.parallel import ParallelDims
 from launcher.console import say
 from launcher.errors import LaunchError
 
@@ -56,6 +56,10 @@ class World:
     @property
     def shards(self) -> int:
         return self.data_ranks // self.replicas
+
+    @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims(self.replicas, self.shards, self.tp_size)
 
     def say(self, text: str) -> None:
         if self.is_main:
@@ -112,9 +116,9 @@ def choose_device() -> torch.device:
     return device
 
 
-def join_world(train: TrainSettings, device: torch.device) -> World:
+def join_world(job: TrainJob, device: torch.device) -> World:
     size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-    shards = data_ranks(train, size) // train.replicas
+    shards = ParallelDims.of(job.parallel, size).dp_shard
     if not dist.is_initialized():
         # One rank needs no rendezvous, but still a group: FSDP also does mixed precision and offload.
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
@@ -124,6 +128,15 @@ def join_world(train: TrainSettings, device: torch.device) -> World:
             dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT, **alone)
     # Tensor-parallel ranks are neighbours, so that they share a node's fast links.
     names = ("replicate", "shard", "tp")
-    mesh = init_device_mesh(device.type, (train.replicas, shards, train.tp_size), mesh_dim_names=names)
+    mesh = init_device_mesh(device.type, (job.parallel.replicas, shards, job.parallel.tp_size), mesh_dim_names=names)
     control = World(device, rank, size).new_control_group()
-    return World(device, rank, size, int(os.environ.get("LOCAL_RANK", 0)), train.tp_size, train.replicas, mesh, control)
+    return World(
+        device,
+        rank,
+        size,
+        int(os.environ.get("LOCAL_RANK", 0)),
+        job.parallel.tp_size,
+        job.parallel.replicas,
+        mesh,
+        control,
+    )

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from launcher import progress
-from launcher.config.training import TrainSettings
+from launcher.config.job import TrainJob
 from launcher.pretrain.distributed.context import World, choose_device, join_world
 from launcher.pretrain.entry import reporting_errors
 from launcher.storage import Json, write_json
@@ -71,7 +71,7 @@ def describe_rank(world: World) -> Json:
 
 def test_links() -> None:
     progress.report(phase=progress.STARTING)
-    world = join_world(TrainSettings(), choose_device())
+    world = join_world(TrainJob.from_values({}), choose_device())
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     own = describe_rank(world) | {"rate": all_reduce_rate(world), "neighbours": neighbour_rates(world, per_node)}
     ranks = world.gather(own)

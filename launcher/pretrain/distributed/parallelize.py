@@ -15,10 +15,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from launcher import progress
-from launcher.config.model import Fm9gConfig
+from launcher.config.fm9g.model import Fm9gConfig
+from launcher.config.parallel import check_tensor_parallel
 from launcher.data.sampling.shuffle import mix_numbers
 from launcher.errors import InputError
-from launcher.launch.checks import check_tensor_parallel
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.model.build import Model, blocks_of, initialise
 from launcher.pretrain.model.onednn import use_onednn

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
 from launcher.console import ROUTINE, ProgressBar, say
-from launcher.hardware.gpu_specs import recognise
+from launcher.hardware.gpu_specs import recognise_gpu
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.model.build import Model
 from launcher.pretrain.model.onednn import suits_onednn, times_transposed
@@ -102,7 +102,7 @@ class Journal:
 def peak_flops(device: torch.device) -> float:
     """The maker's figure for a GPU that is known; otherwise the best of a few matrix products."""
     on_gpu = device.type == "cuda"
-    card = recognise(torch.cuda.get_device_name(device)) if on_gpu else None
+    card = recognise_gpu(torch.cuda.get_device_name(device)) if on_gpu else None
     if card and card.tflops:
         return card.tflops * 1e12
     size = 4096 if on_gpu else 512

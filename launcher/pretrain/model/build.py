@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.config.model import CAUSAL_ONLY, Fm9gConfig, ModelSpec
-from launcher.config.training import TrainSettings
+from launcher.config.fm9g.model import Fm9gConfig
+from launcher.config.job import TrainJob
+from launcher.config.model import CAUSAL_ONLY, ModelSpec
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError, first_line
 
@@ -18,13 +19,13 @@ Model = Any
 """A transformers PreTrainedModel for causal language modelling."""
 
 
-def load_config(spec: ModelSpec, train: TrainSettings) -> Any:
+def load_config(spec: ModelSpec, job: TrainJob) -> Any:
     try:
         if os.path.isfile(spec.name) and "auto_map" not in spec.config:
-            lengths = {"max_position_embeddings": train.max_length} if spec.fm9g else {}
+            lengths = {"max_position_embeddings": job.batch.max_length} if spec.fm9g else {}
             config = AutoConfig.for_model(**lengths | spec.config)
         else:
-            config = AutoConfig.from_pretrained(spec.name, trust_remote_code=train.trust_remote_code)
+            config = AutoConfig.from_pretrained(spec.name, trust_remote_code=job.model.trust_remote_code)
     except Exception as error:  # From the hub, a validator, or the model's own code.
         raise _unloadable(spec, error) from None
     if config.is_encoder_decoder:
@@ -43,22 +44,22 @@ def _unloadable(spec: ModelSpec, error: Exception) -> InputError:
     )
 
 
-def build_skeleton(spec: ModelSpec, config: Any, train: TrainSettings) -> Model:
+def build_skeleton(spec: ModelSpec, config: Any, job: TrainJob) -> Model:
     """Matrices are on the meta device. Vectors and buffers are real, since only a constructor knows their values."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         is_matrix = parameter.ndim > 1 and not parameter.is_meta
         return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad) if is_matrix else None
 
-    torch.manual_seed(train.seed)
+    torch.manual_seed(job.seed)
     try:
         with register_module_parameter_registration_hook(to_meta):
             model = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=train.trust_remote_code
+                config, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code
             )
     except (ValueError, ImportError, OSError) as error:
         raise _unloadable(spec, error) from None
-    _check_positions(model, train.max_length)
+    _check_positions(model, job.batch.max_length)
     if spec.fm9g:
         for block in blocks_of(model).values():
             _adapt_block(block, spec.fm9g)

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
-from launcher.config.training import TrainSettings
+from launcher.config.job import TrainJob
 from launcher.errors import InputError, first_line
 from launcher.pretrain.model.build import Model, stored_tensors
 from launcher.pretrain.model.fm9g import from_fm9g, weights_file
@@ -29,7 +29,7 @@ FILE_NAMES = (
 OBSOLETE = ("inv_freq", ".attn.bias", ".masked_bias", ".attention.bias", ".position_ids", ".causal_mask")
 
 
-def open_weights(name: str, model: Model, train: TrainSettings, say: Callable[[str], None]) -> Weights:
+def open_weights(name: str, model: Model, job: TrainJob, say: Callable[[str], None]) -> Weights:
     wanted = stored_tensors(model)
     single = weights_file(Path(name))
     found = {}
@@ -39,14 +39,14 @@ def open_weights(name: str, model: Model, train: TrainSettings, say: Callable[[s
     found = {key: read for key, read in found.items() if key in wanted or not key.endswith(OBSOLETE)}
     if not single and wanted.keys() - found.keys() and found.keys() - wanted.keys() - tied:
         say(f"{name} is stored in a layout that transformers must convert, so each rank reads it whole.")
-        found = _converted(name, train)
+        found = _converted(name, job)
     head = "lm_head.weight"
     if single and head in tied and head in found and not torch.equal(found[head](), found[next(iter(wanted))]()):
         tied.remove(head)  # An untied head would be dropped without a word.
     frozen = {key for key, parameter in model.named_parameters() if not parameter.requires_grad}
     shapes = {key: tuple(read().shape) for key, read in found.items() if key not in tied}
     expected = {key: tuple(tensor.shape) for key, tensor in wanted.items() if key in found or key not in frozen}
-    return {key: found[key] for key in matching_tensors(expected, shapes, name, train.strict_state_dict, say)}
+    return {key: found[key] for key in matching_tensors(expected, shapes, name, job.model.strict_state_dict, say)}
 
 
 def matching_tensors(
@@ -110,8 +110,8 @@ def _open_file(path: Path) -> Weights:
     return {key: tensor.detach for key, tensor in tensors.items()}
 
 
-def _converted(name: str, train: TrainSettings) -> Weights:
+def _converted(name: str, job: TrainJob) -> Weights:
     model, report = AutoModelForCausalLM.from_pretrained(
-        name, trust_remote_code=train.trust_remote_code, output_loading_info=True
+        name, trust_remote_code=job.model.trust_remote_code, output_loading_info=True
     )
     return {key: tensor.detach for key, tensor in model.state_dict().items() if key not in report["missing_keys"]}

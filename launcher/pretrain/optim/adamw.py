@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
-from launcher.config.model import Fm9gConfig
-from launcher.config.training import TrainSettings
+from launcher.config.fm9g.model import Fm9gConfig
+from launcher.config.job import TrainJob
 from launcher.pretrain.distributed.context import World
 from launcher.pretrain.model.build import Model, rate_factor
 
@@ -31,14 +31,14 @@ def copies_of(parameter: Tensor, world: World) -> int:
 
 
 class Optimizer:
-    def __init__(self, model: Model, fm9g: Fm9gConfig | None, train: TrainSettings, world: World) -> None:
-        self.train, self.world = train, world
+    def __init__(self, model: Model, fm9g: Fm9gConfig | None, job: TrainJob, world: World) -> None:
+        self.job, self.world = job, world
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.first, self.second = ({name: torch.zeros_like(p) for name, p in self.parameters.items()} for _ in range(2))
         self.steps = {name: torch.zeros((), device=local(p).device) for name, p in self.parameters.items()}
         self.groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         for name, parameter in self.parameters.items():
-            decay = train.weight_decay if train.decay_norms or parameter.ndim > 1 else 0.0
+            decay = job.optimizer.weight_decay if job.optimizer.decay_norms or parameter.ndim > 1 else 0.0
             self.groups[rate_factor(name, parameter, fm9g), decay].append(name)
 
     def state(self) -> dict[str, Tensor]:
@@ -80,8 +80,8 @@ class Optimizer:
                 grad_scale=divisor,
                 found_inf=skip,
                 lr=lr * factor,
-                beta1=self.train.adam_beta1,
-                beta2=self.train.adam_beta2,
+                beta1=self.job.optimizer.adam_beta1,
+                beta2=self.job.optimizer.adam_beta2,
                 weight_decay=decay,
                 eps=EPSILON,
                 amsgrad=False,

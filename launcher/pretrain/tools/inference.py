@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from launcher.config.trainer_args import EntryArgs
-from launcher.data.prepare import prepare_data
+from launcher.config.job import TrainJob
+from launcher.data.prepare import DataConfig, prepare_data
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
 from launcher.data.tokenizers.encode import NO_LOSS, encode_prompt
@@ -28,14 +28,14 @@ from launcher.storage import Json
 GENERATION_BATCH = 16
 
 
-def load_saved(checkpoint: Checkpoint, entry: EntryArgs) -> tuple[Model, Tokenizer]:
-    device, trusted = choose_device(), entry.train.trust_remote_code
+def load_saved(checkpoint: Checkpoint, job: TrainJob) -> tuple[Model, Tokenizer]:
+    device, trusted = choose_device(), job.model.trust_remote_code
     with tempfile.TemporaryDirectory(prefix=unfinished_folder(Path("export")).name) as scratch:
         folder = Path(scratch, "model")
         export_checkpoint(checkpoint, folder, "hf", None if device.type == "cuda" else "fp32")
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trusted).to(device)
     try:
-        name = choose_tokenizer(entry.train.tokenizer_path, model.config.vocab_size, entry.places["vocab"])
+        name = choose_tokenizer(job.model.tokenizer_path, model.config.vocab_size, job.paths.vocab)
     except InputError:
         name = str(checkpoint.path)  # The original has moved; the checkpoint has a copy.
     return model, load_tokenizer(name, trusted)
@@ -73,8 +73,8 @@ def continuations(
     return texts
 
 
-def generate(checkpoint: Checkpoint, entry: EntryArgs, request: Json) -> Json:
-    model, tokenizer = load_saved(checkpoint, entry)
+def generate(checkpoint: Checkpoint, job: TrainJob, request: Json) -> Json:
+    model, tokenizer = load_saved(checkpoint, job)
     torch.manual_seed(request["seed"])
     prompt = encode_prompt(request["prompt"], tokenizer, request["chat"])
     text = continuations(
@@ -83,17 +83,17 @@ def generate(checkpoint: Checkpoint, entry: EntryArgs, request: Json) -> Json:
     return {"step": checkpoint.step, "prompt": request["prompt"], "text": text}
 
 
-def score(checkpoint: Checkpoint, entry: EntryArgs, request: Json) -> Json:
-    model, tokenizer = load_saved(checkpoint, entry)
-    train = entry.train
-    network = Network(model, World(model.device), train.max_length, flash=train.flash != "none")
+def score(checkpoint: Checkpoint, job: TrainJob, request: Json) -> Json:
+    model, tokenizer = load_saved(checkpoint, job)
+    config = DataConfig.of(job)
+    network = Network(model, World(model.device), job.batch.max_length, flash=job.parallel.flash != "none")
     probe(network, full_precision=model.dtype == torch.float32)
     if network.isolation is Isolation.UNPACKED:
-        train = train.model_copy(update={"packing": False})
-    held_out = prepare_data(train, tokenizer, entry.places["cache_dir"]).evaluation
+        config = config.unpacked()
+    held_out = prepare_data(config, tokenizer).evaluation
     if not held_out:
         raise InputError("The run has no evaluation data.", "Name some with --eval_data.")
-    result = evaluate(network, evaluation_batches(network, held_out, train, train.batch_size), len(held_out.tasks))
+    result = evaluate(network, evaluation_batches(network, held_out, job, job.batch.batch_size), len(held_out.tasks))
     scores: Json = {"step": checkpoint.step, "loss": result.loss, "perplexity": result.perplexity}
     scores |= {"targets": int(sum(result.task_targets)), "tasks": result.by_task(held_out.tasks)}
     pairs = sorted(

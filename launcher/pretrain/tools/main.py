@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from launcher.config.trainer_args import parse_entry_args
+from launcher.config.trainer_args import parse_trainer_args
 from launcher.pretrain.checkpoint.export import export_checkpoint
 from launcher.pretrain.tools import inference
 from launcher.runs.checkpoints import find_checkpoint
@@ -24,4 +24,4 @@ def tool_result(name: str, request: Json) -> Json:
         export_checkpoint(checkpoint, Path(request["output"]), request["format"], request["precision"])
         return {"step": checkpoint.step, "format": request["format"], "path": request["output"]}
     tool = {"generate": inference.generate, "eval": inference.score}[name]
-    return tool(checkpoint, parse_entry_args(request["entry_args"]), request)
+    return tool(checkpoint, parse_trainer_args(request["entry_args"]), request)
