@@ -80,18 +80,18 @@ def lr_command(flags: Flags, extra_args: list[str], base_lr: float, mistral_or_g
         prepared.data.train,
         prepared.rows_per_update,
         base_lr,
-        mistral_or_gemma or None,
+        mistral_or_gemma,
     )
-    for text in advice["warnings"]:
+    for text in advice.warnings:
         warn(text)
     if as_json:
         print_json(advice)
         return
-    divided = f" / {advice['divisor']}, for Mistral and Gemma" * (advice["divisor"] > 1)
+    divided = f" / {advice.divisor}, for Mistral and Gemma" * (advice.divisor > 1)
     click.echo(
-        f"lr {advice['lr']:.3e} = {base_lr:g} x "
-        f"sqrt({advice['target_tokens_per_update']:,.0f} / {BASE_TOKENS:,}){divided}\n"
-        f"An update has {advice['tokens_per_update']:,} tokens, of which {advice['valid_ratio']:.1%} are targets "
-        f"(counted on {advice['rows_counted']:,} of the run's {advice['rows']:,} rows).\n"
+        f"lr {advice.lr:.3e} = {base_lr:g} x "
+        f"sqrt({advice.target_tokens_per_update:,.0f} / {BASE_TOKENS:,}){divided}\n"
+        f"An update has {advice.tokens_per_update:,} tokens, of which {advice.valid_ratio:.1%} are targets "
+        f"(counted on {advice.rows_counted:,} of the run's {advice.rows:,} rows).\n"
         "This is a rule of thumb, from LLaMA at 7B to 13B."
     )

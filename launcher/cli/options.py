@@ -18,6 +18,7 @@ from launcher.config.values import as_text
 from launcher.errors import InputError, closest
 from launcher.runs.ids import find_run, list_runs
 from launcher.runs.paths import RunPaths
+from launcher.storage import Record
 
 CONFIG_FOLDERS = {"config": locate.TRAIN, "model_config": locate.MODEL, "dataset_config": locate.DATASET}
 METAVARS = {bool: "[BOOL]", int: "N", float: "X", str: "TEXT", tuple: "TEXT"}
@@ -136,4 +137,6 @@ def named_run(work_dir: str | None, run_id: str) -> RunPaths:
 
 
 def print_json(content: object) -> None:
-    click.echo(json.dumps(content, indent=2, default=str))
+    click.echo(
+        json.dumps(content, indent=2, default=lambda one: one.to_json() if isinstance(one, Record) else str(one))
+    )

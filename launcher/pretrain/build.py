@@ -182,11 +182,11 @@ def _peak_rate(job: TrainJob, spec: ModelSpec, start: Start, data: RunData, layo
         return float(start.stored.lr)
     advice = world.from_main(lambda: advise_lr(job.batch, spec, data.train, layout.global_batch_size))
     for line in [
-        f"lr auto: {advice['lr']:.3e}, a rule of thumb",
-        *(f"warning: {text}" for text in advice["warnings"]),
+        f"lr auto: {advice.lr:.3e}, a rule of thumb",
+        *(f"warning: {text}" for text in advice.warnings),
     ]:
         world.say(line)
-    return float(advice["lr"])
+    return float(advice.lr)
 
 
 def _about_start(job: TrainJob, start: Start) -> list[str]:

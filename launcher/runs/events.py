@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED
+from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, LaunchError
 
 
 @dataclass
@@ -16,6 +16,10 @@ class Diagnosis:
     frames: list[str] = field(default_factory=list)
     retry: bool = True
     time: float = 0.0
+
+    @classmethod
+    def of(cls, error: LaunchError) -> "Diagnosis":
+        return cls(error.kind, error.message, error.hint, retry=error.retryable)
 
     def describe(self) -> str:
         who = f"Rank {self.rank}" if self.rank is not None else "The job"

@@ -1,4 +1,4 @@
-"""A rule of thumb for the learning rate, from the tokens that really bear loss."""
+"""A rule of thumb for the learning rate, from the tokens that the loss is really taken on."""
 
 import math
 
@@ -6,48 +6,72 @@ from launcher.config.model import ModelSpec
 from launcher.config.training import BatchSettings
 from launcher.data.report import budget_rows
 from launcher.data.sampling.mixture import IGNORED, Mixture
-from launcher.storage import Json
+from launcher.storage import Record
 
-BASE_LR, BASE_TOKENS = 3e-4, 4_000_000
-GENTLE_FAMILIES, GENTLE_DIVISOR = ("mistral", "mixtral", "ministral", "gemma"), 6
-SAMPLE_ROWS, SAMPLE_RUN = 4096, 16
+BASE_LR = 3e-4
+BASE_TOKENS = 4_000_000
+GENTLE_FAMILIES = ("mistral", "mixtral", "ministral", "gemma")
+GENTLE_DIVISOR = 6
+SAMPLE_ROWS = 4096
+ROWS_PER_READ = 16
+
+
+class LrAdvice(Record):
+    """The fields of `fmlaunch lr --json`."""
+
+    lr: float
+    valid_ratio: float
+    """The share of a row's places that are targets."""
+    tokens_per_update: int
+    target_tokens_per_update: float
+    real_ratio: float
+    """The share that is not padding."""
+    rows_counted: int
+    rows: int
+    base_lr: float
+    divisor: int
+    warnings: list[str]
 
 
 def advise_lr(
     batch: BatchSettings,
     model: ModelSpec,
     mixture: Mixture,
-    rows_per_update: int,
+    global_batch_size: int,
     base_lr: float = BASE_LR,
-    gentle: bool | None = None,
-) -> Json:
-    """`gentle` is whether the model is a Mistral or a Gemma; None finds out from its config."""
-    rows = budget_rows(batch, mixture, rows_per_update)
+    gentle: bool = False,
+) -> LrAdvice:
+    """`base_lr`, scaled by the root of a step's targets. `gentle` treats any model as a Mistral or a Gemma."""
+    rows = budget_rows(batch, mixture, global_batch_size)
+    rows_counted = real_tokens = targets = 0
     # Runs of rows, evenly spread: single rows at a fixed stride could fall in step with the mixture.
-    stride = SAMPLE_RUN * max(1, rows // SAMPLE_ROWS)
-    batches = (mixture.batch(start, min(SAMPLE_RUN, rows - start)) for start in range(0, rows, stride))
-    counts = [(len(one.row_lengths), len(one.inputs), int((one.targets != IGNORED).sum())) for one in batches]
-    seen, real, targets = map(sum, zip(*counts, strict=True))
-    tokens = min(rows, rows_per_update) * batch.max_length
-    valid_ratio = targets / (seen * batch.max_length)
-    if gentle is None:
-        gentle = any(family in str(model.config.get("model_type")) for family in GENTLE_FAMILIES)
+    for start in range(0, rows, ROWS_PER_READ * max(1, rows // SAMPLE_ROWS)):
+        sample = mixture.batch(start, min(ROWS_PER_READ, rows - start))
+        rows_counted += len(sample.row_lengths)
+        real_tokens += len(sample.inputs)
+        targets += int((sample.targets != IGNORED).sum())
+    tokens = min(rows, global_batch_size) * batch.max_length
+    valid_ratio = targets / (rows_counted * batch.max_length)
+    gentle = gentle or any(family in str(model.config.get("model_type")) for family in GENTLE_FAMILIES)
+    divisor = GENTLE_DIVISOR if gentle else 1
     warnings = []
-    if (
-        (model.fm9g and model.fm9g.scale)
-        or model.config.get("logits_scaling", 1) != 1
-        or "dim_model_base" in model.config
-    ):
+    if _is_scaled_by_mup(model):
         warnings.append("This model is scaled by muP, whose rates are far higher; the rule does not apply to it.")
-    return {
-        "lr": base_lr * math.sqrt(tokens * valid_ratio / BASE_TOKENS) / (GENTLE_DIVISOR if gentle else 1),
-        "valid_ratio": valid_ratio,
-        "tokens_per_update": tokens,
-        "target_tokens_per_update": tokens * valid_ratio,
-        "real_ratio": real / (seen * batch.max_length),
-        "rows_counted": seen,
-        "rows": rows,
-        "base_lr": base_lr,
-        "divisor": GENTLE_DIVISOR if gentle else 1,
-        "warnings": warnings,
-    }
+    return LrAdvice(
+        lr=base_lr * math.sqrt(tokens * valid_ratio / BASE_TOKENS) / divisor,
+        valid_ratio=valid_ratio,
+        tokens_per_update=tokens,
+        target_tokens_per_update=tokens * valid_ratio,
+        real_ratio=real_tokens / (rows_counted * batch.max_length),
+        rows_counted=rows_counted,
+        rows=rows,
+        base_lr=base_lr,
+        divisor=divisor,
+        warnings=warnings,
+    )
+
+
+def _is_scaled_by_mup(model: ModelSpec) -> bool:
+    if model.fm9g and model.fm9g.scale:
+        return True
+    return model.config.get("logits_scaling", 1) != 1 or "dim_model_base" in model.config
