@@ -21,10 +21,15 @@ def detect_encoding(sample: bytes) -> str | None:
 
 
 def describe_guess(path: object, encoding: str, text: str) -> str | None:
-    """For a file that was read as anything but Unicode: a line of `text` by which to judge the guess."""
+    """For a file that was read as anything but Unicode: a line of `text` by which to judge the guess.
+
+    None also if `text` is all ASCII, since the guess then changes nothing.
+    """
     if encoding in UNICODE:
         return None
-    number, line = next(((n, line) for n, line in enumerate(text.split("\n"), 1) if not line.isascii()), (1, ""))
-    first_odd = next((at for at, char in enumerate(line) if not char.isascii()), 0)
-    excerpt = line[max(0, first_odd - 30) : first_odd + 50].strip()
-    return f"{path} is not UTF-8, and is read as {encoding}; line {number} then has {excerpt!r}."
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.isascii():
+            first_odd = next(at for at, char in enumerate(line) if not char.isascii())
+            excerpt = line[max(0, first_odd - 30) : first_odd + 50].strip()
+            return f"{path} is read as {encoding}, not as UTF-8; line {number} then has {excerpt!r}."
+    return None

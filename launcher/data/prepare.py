@@ -1,9 +1,9 @@
 """From a launch's settings to its rows, tokenising and packing only what the cache lacks."""
 
 import contextlib
-import functools
 import hashlib
-import time
+import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,16 +11,25 @@ from pathlib import Path
 from launcher.config.dataset import DataSource, named_sources, training_sources
 from launcher.config.job import TrainJob
 from launcher.config.training import DataSettings, EvalSettings
-from launcher.data.cache.build import Recipe, Task, check_broken
-from launcher.data.cache.index import Layout, SourceRows, build_rows, whole_summary
-from launcher.data.cache.workers import WAIT_S, OnProgress, exclusively, run_tasks
-from launcher.data.sampling.mixture import Mixture, Stream
-from launcher.data.sampling.pieces import Cutting
-from launcher.data.sources.files import check_source, file_identity, find_splits, suffix_of
-from launcher.data.sources.parts import split_file
+from launcher.data.cache.build import TokenRecipe, check_broken
+from launcher.data.cache.index import RowLayout, SourceRows
+from launcher.data.cache.keys import token_key
+from launcher.data.cache.requests import RowRequest, build_missing
+from launcher.data.cache.workers import OnProgress
+from launcher.data.sampling.mixture import Mixture, SourceStream
+from launcher.data.sampling.pieces import CuttingRules
+from launcher.data.sources.files import SourceFiles, check_source, find_files
+from launcher.data.sources.parts import describe_encoding
+from launcher.data.sources.readers import inspect_file
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError, LaunchError
-from launcher.storage import FORMAT, Json, digest
+from launcher.storage import digest
+
+logger = logging.getLogger(__name__)
+
+# Evaluation rows are the same for every seed, so that runs can be compared.
+EVALUATION_SEED = 0
+ENCODING_GUESSES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -57,114 +66,80 @@ class RunData:
     fingerprint: str
     """Of the tokens and their order, and not of any file's name or time."""
     notes: list[str]
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The rows of some files."""
-
-    recipe: Recipe
-    files: dict[str, str]
-    """Each file's key in the cache."""
-    layout: Layout
-    cache: Path
-
-    @functools.cached_property
-    def prefix(self) -> Path:
-        return self.cache / "rows" / digest([list(self.files.values()), repr(self.layout)])
-
-    @functools.cached_property
-    def tasks(self) -> list[Task]:
-        return [
-            Task(part, self.recipe, self.cache / "tokens" / key[:2] / f"{key}-{part.start}-{part.end}")
-            for path, key in self.files.items()
-            for part in split_file(path, self.recipe.source)
-        ]
+    """What the user should hear about the sources: unknown keys, files that are left out, guessed encodings."""
 
 
 def prepare_data(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress = lambda _: None) -> RunData:
-    cache_dir = config.cache_dir
+    """The run's rows, from the cache. Every rank may call this at once; they share what has to be built."""
     sources, notes = training_sources(config.data)
-    planner = _Planner(config, tokenizer, Path(cache_dir, f"v{FORMAT}"))
+    eval_data = config.evaluation.eval_data
     training, evaluation = [], []
     for source in sources:
         check_source(source)
-        splits = find_splits(source)
-        held_out = 0 if splits.evaluation or config.evaluation.eval_data else config.evaluation.eval_share
-        training.append(planner.request(source, splits.train, held_out))
-        if held_out or (splits.evaluation and not config.evaluation.eval_data):
-            evaluation.append(planner.request(source, splits.evaluation or splits.train, held_out, evaluates=True))
-        if splits.unread:
-            notes.append(
-                f"{source.name}: {len(splits.unread)} files of other kinds are not read, such as {splits.unread[0]}."
-            )
-        if splits.evaluation:
-            notes.append(
-                f"{source.name}: {len(splits.evaluation + splits.unused)} validation or test files are not trained on."
-            )
-    eval_data = config.evaluation.eval_data
-    for source in named_sources(eval_data, "eval_data", config.data)[0] if eval_data else []:
-        check_source(source)
-        splits = find_splits(source)
-        evaluation.append(planner.request(source, splits.evaluation or splits.train, 0, evaluates=True))
+        files = find_files(source)
+        notes += _files_left_out(source, files)
+        share = 0 if files.evaluation or eval_data else config.evaluation.eval_share
+        training.append(_request(source, files.train, _training_layout(config, source, share), config, tokenizer))
+        if not eval_data and (files.evaluation or share):
+            layout = _evaluation_layout(config, source, share)
+            evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
+    if eval_data:
+        eval_sources, _ = named_sources(eval_data, "eval_data", config.data)
+        for source in eval_sources:
+            check_source(source)
+            files = find_files(source)
+            layout = _evaluation_layout(config, source, held_out_share=0)
+            evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
 
-    with _writing(cache_dir):
-        _build_missing(training + evaluation, tokenizer, on_progress)
-    streams = [_stream(request, config) for request in training]
-    # A source of a few records may have none in the held-out share; the others can still be evaluated on.
-    unheld = [one for one in evaluation if one.layout.is_held_out and not _summary(one)["rows"]]
-    notes += [f"{one.recipe.source.name}: eval_share holds out none of its records." for one in unheld]
-    if unheld and unheld == evaluation:
-        raise InputError(
-            f"eval_share {config.evaluation.eval_share} holds out no record.", "Raise it, or name --eval_data."
-        )
-    held = [_open(request) for request in evaluation if request not in unheld]
-    passes = [min(1.0, (config.evaluation.eval_rows or rows.rows) / rows.rows) for rows in held]
-    identity = [[s.rows.summary["hash"], s.rows.rows, s.rows.tokens, s.weight / streams[0].weight] for s in streams]
+    with _writing(config.cache_dir):
+        build_missing(training + evaluation, tokenizer, on_progress)
+    streams = [_training_stream(request, config.epochs) for request in training]
+    notes += _encoding_warnings(training + evaluation)
+    _warn_of_unrecorded_encodings(training + evaluation)
+    held_out, held_out_notes = _evaluation_mixture(evaluation, config.evaluation)
     return RunData(
-        Mixture(streams, config.seed),
-        Mixture([Stream(rows, rows.tokens, share) for rows, share in zip(held, passes, strict=True)], 0)
-        if held
-        else None,
-        digest([identity, config.seed, config.max_length, config.data.packing]),
-        notes,
+        train=Mixture(streams, config.seed),
+        evaluation=held_out,
+        fingerprint=_fingerprint(streams, config),
+        notes=notes + held_out_notes,
     )
 
 
-@dataclass(frozen=True)
-class _Planner:
-    config: DataConfig
-    tokenizer: Tokenizer
-    cache: Path
+def _files_left_out(source: DataSource, files: SourceFiles) -> list[str]:
+    notes = []
+    if files.unread:
+        count = len(files.unread)
+        notes.append(f"{source.name}: {count} files of other kinds are not read, such as {files.unread[0]}.")
+    if files.evaluation:
+        count = len(files.evaluation) + len(files.unused)
+        notes.append(f"{source.name}: {count} validation or test files are not trained on.")
+    return notes
 
-    def request(self, source: DataSource, files: list[str], held_out: float, evaluates: bool = False) -> _Request:
-        config = self.config
-        version = (
-            hashlib.sha256(Path(source.options.transforms).read_bytes()).hexdigest()
-            if source.options.transforms
-            else ""
-        )
-        recipe = Recipe(source, config.data.stage == "pt", config.seed, version, config.data.max_bad_records)
-        shaping = [
-            [
-                self.tokenizer.fingerprint,
-                config.data.stage,
-                source.options.src_txt,
-                source.options.tgt_txt,
-                source.layout,
-            ],
-            [source.options.text_unit, source.options.data_encoding],
-            [version, config.seed, source.options.incontext_weight] if version else None,
-        ]
-        keys = {path: digest([shaping, suffix_of(path), file_identity(path)]) for path in files}
-        # Evaluation rows are the same for every seed, so that runs can be compared.
-        cutting = Cutting(
-            config.max_length, 0 if evaluates else config.seed, source.options.oversize_rule, source.options.do_compact
-        )
-        layout = Layout(cutting, config.data.packing, held_out, num_samples=source.num_samples)
-        if evaluates:
-            layout = replace(layout, is_held_out=bool(held_out), num_samples=None)
-        return _Request(recipe, keys, layout, self.cache)
+
+def _training_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:
+    cutting = CuttingRules(config.max_length, config.seed, source.options.oversize_rule, source.options.do_compact)
+    return RowLayout(cutting, config.data.packing, held_out_share, num_samples=source.num_samples)
+
+
+def _evaluation_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:
+    """Of that share of the records; or, if it is 0, of all of them."""
+    cutting = CuttingRules(config.max_length, EVALUATION_SEED, source.options.oversize_rule, source.options.do_compact)
+    return RowLayout(cutting, config.data.packing, held_out_share, is_held_out=held_out_share > 0)
+
+
+def _request(
+    source: DataSource, files: list[str], layout: RowLayout, config: DataConfig, tokenizer: Tokenizer
+) -> RowRequest:
+    script = source.options.transforms
+    recipe = TokenRecipe(
+        source,
+        loss_on_all=config.data.stage == "pt",
+        seed=config.seed,
+        transform_hash=hashlib.sha256(Path(script).read_bytes()).hexdigest() if script else "",
+        max_bad_records=config.data.max_bad_records,
+    )
+    token_keys = {path: token_key(path, recipe, tokenizer.fingerprint) for path in files}
+    return RowRequest(recipe, token_keys, layout, config.cache_dir)
 
 
 @contextlib.contextmanager
@@ -177,44 +152,13 @@ def _writing(cache_dir: str) -> Iterator[None]:
         raise kind(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
 
 
-def _build_missing(requests: list[_Request], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
-    missing = [request for request in requests if not whole_summary(request.prefix)]
-    if not missing:
-        return
-    on_progress(0)
-    run_tasks(list({task.prefix: task for one in missing for task in one.tasks}.values()), tokenizer, on_progress)
-    while missing:
-        for request in missing:
-            exclusively(request.prefix, functools.partial(_build, request, on_progress))
-        if missing := [request for request in missing if not whole_summary(request.prefix)]:
-            on_progress(1)
-            time.sleep(WAIT_S)
-
-
-def _build(request: _Request, on_progress: OnProgress) -> None:
-    # Another node's last shard may take a moment to show on a network file system.
-    deadline = time.monotonic() + 120
-    while not all(task.is_done() for task in request.tasks):
-        if time.monotonic() > deadline:
-            raise LaunchError(f"Shards vanished from {request.cache} while it was built.", "Launch again.")
-        time.sleep(WAIT_S)
-    if not whole_summary(request.prefix):
-        shards = [shard for task in request.tasks for shard in task.whole_shards()]
-        build_rows(request.prefix, shards, request.layout, lambda: on_progress(1))
-
-
-def _summary(request: _Request) -> Json:
-    summary = whole_summary(request.prefix)
-    if not summary:
-        raise LaunchError(f"Files vanished from {request.cache}.", "Launch again; they will be rebuilt.")
-    return summary
-
-
-def _open(request: _Request) -> SourceRows:
-    source, summary = request.recipe.source, _summary(request)
-    check_broken(summary["broken"], summary["errors"], request.recipe.max_bad_records)
-    if not summary["rows"]:
-        reasons = [f"{count} {reason}" for reason, count in summary["notes"].items()] + summary["errors"][:1]
+def _open_rows(request: RowRequest) -> SourceRows:
+    source = request.recipe.source
+    summary = request.summary
+    # Each part was checked alone; and the cache may have been built by a launch that allowed more.
+    check_broken(summary.broken, summary.errors, request.recipe.max_bad_records)
+    if not summary.rows:
+        reasons = [f"{count} {fate}" for fate, count in summary.notes.items()] + summary.errors[:1]
         raise InputError(
             f"{source.path} ({source.where}) has nothing to train on: {'; '.join(reasons) or 'it is empty'}.",
             "Check the file, its column names and max_length.",
@@ -222,7 +166,58 @@ def _open(request: _Request) -> SourceRows:
     return SourceRows(source.name, request.prefix, summary)
 
 
-def _stream(request: _Request, config: DataConfig) -> Stream:
-    source, rows = request.recipe.source, _open(request)
-    passes = config.epochs if source.options.allow_repeat else min(1.0, config.epochs or 1.0)
-    return Stream(rows, source.options.abs_weight or rows.tokens, passes)
+def _training_stream(request: RowRequest, epochs: float | None) -> SourceStream:
+    options = request.recipe.source.options
+    rows = _open_rows(request)
+    passes = epochs if options.allow_repeat else min(1.0, epochs or 1.0)
+    return SourceStream(rows, weight=options.abs_weight or rows.tokens, passes=passes)
+
+
+def _evaluation_mixture(requests: list[RowRequest], settings: EvalSettings) -> tuple[Mixture | None, list[str]]:
+    """The rows to evaluate on, if there are any to ask for; and notes."""
+    streams, notes = [], []
+    for request in requests:
+        # A source of a few records may have none in the held-out share; the others can still be evaluated on.
+        if request.layout.is_held_out and not request.summary.rows:
+            notes.append(f"{request.recipe.source.name}: eval_share holds out none of its records.")
+            continue
+        rows = _open_rows(request)
+        passes = min(1.0, (settings.eval_rows or rows.rows) / rows.rows)
+        streams.append(SourceStream(rows, weight=rows.tokens, passes=passes))
+    if streams:
+        return Mixture(streams, EVALUATION_SEED), notes
+    if requests:
+        raise InputError(f"eval_share {settings.eval_share} holds out no record.", "Raise it, or name --eval_data.")
+    return None, notes
+
+
+def _encoding_warnings(requests: list[RowRequest]) -> list[str]:
+    """About the files that were read as anything but Unicode, whenever it was that they were tokenised."""
+    # A file may serve both training and evaluation.
+    guesses = dict.fromkeys(guess for request in requests for guess in request.summary.encoding_guesses or [])
+    warnings = [f"{guess} If that is wrong, name its encoding with --data_encoding." for guess in guesses]
+    unshown = len(warnings) - ENCODING_GUESSES_SHOWN
+    if unshown > 0:
+        warnings[ENCODING_GUESSES_SHOWN:] = [f"{unshown} more files are not read as UTF-8; see --data_encoding."]
+    return warnings
+
+
+def _warn_of_unrecorded_encodings(requests: list[RowRequest]) -> None:
+    """For shards that do not say how they were read. This is no fact about the rows, so it is not among the notes."""
+    unrecorded = [request for request in requests if request.summary.encoding_guesses is None]
+    sources = {path: request.recipe.source for request in unrecorded for path in request.token_keys}
+    # Every launch pays for this, so only some of the files are looked at.
+    for path, source in itertools.islice(sources.items(), ENCODING_GUESSES_SHOWN):
+        with contextlib.suppress(InputError):  # Its tokens are there, even if the file would be refused now.
+            guess = describe_encoding(inspect_file(path, source), source)
+            if guess:
+                logger.warning(f"{guess} Its cached tokens may come from another guess; --data_encoding settles it.")
+
+
+def _fingerprint(streams: list[SourceStream], config: DataConfig) -> str:
+    """Checkpoints store this, and a resume compares it: its parts and their order must stay as they are."""
+    sources = [
+        [stream.rows.summary.hash, stream.rows.rows, stream.rows.tokens, stream.weight / streams[0].weight]
+        for stream in streams
+    ]
+    return digest([sources, config.seed, config.max_length, config.data.packing])

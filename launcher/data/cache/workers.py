@@ -3,7 +3,7 @@
 A lease on each part spares double work. Nothing more rests on it: two writers make the same shard.
 """
 
-import contextlib
+import ctypes
 import multiprocessing
 import os
 import shutil
@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from launcher.data.cache.build import Task, tokenise
+from launcher.data.cache.build import TokeniseTask, tokenise
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import LaunchError
 from launcher.hardware.host import usable_threads
@@ -26,8 +26,7 @@ from launcher.runs.lease import Lease
 POOL_FROM_BYTES = 8 * 2**20
 WAIT_S = 0.2
 OnProgress = Callable[[float], None]
-
-_worker: dict[str, Any] = {}
+"""Gets the share of the work that is done. It is also called with the same share again, as a sign of life."""
 
 
 def exclusively(target: Path, work: Callable[[], None]) -> bool:
@@ -48,79 +47,116 @@ def exclusively(target: Path, work: Callable[[], None]) -> bool:
     return True
 
 
-def run_tasks(tasks: list[Task], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
-    total = sum(task.part.size for task in tasks) or 1
-    pending = [task for task in tasks if not task.is_done()]
-    done = total - sum(task.part.size for task in pending)
+@dataclass
+class _Progress:
+    on_progress: OnProgress
+    total_bytes: int
+    done_bytes: int
 
-    def advance(size: int = 0) -> None:
-        nonlocal done
-        done += size
-        on_progress(done / total)
+    def report(self) -> None:
+        self.on_progress(self.done_bytes / self.total_bytes)
+
+    def finished(self, task: TokeniseTask) -> None:
+        self.done_bytes += task.part.size
+        self.report()
+
+
+def run_tasks(tasks: list[TokeniseTask], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
+    """Return once every task is done, whether by this process, by its workers or on another node."""
+    total_bytes = sum(task.part.size for task in tasks) or 1
+    pending = [task for task in tasks if not task.is_done()]
+    pending_bytes = sum(task.part.size for task in pending)
+    progress = _Progress(on_progress, total_bytes, done_bytes=total_bytes - pending_bytes)
 
     processes = min(usable_threads(), len(pending))
-    if processes > 1 and total - done >= POOL_FROM_BYTES:
-        pending = _run_in_pool(pending, tokenizer, processes, advance)
+    if processes > 1 and pending_bytes >= POOL_FROM_BYTES:
+        pending = _run_in_pool(pending, tokenizer, processes, progress)
     # What is left is small, or in other hands. Should those die, their lease ends and it is done here.
     while pending:
-        busy = []
+        in_other_hands = []
         for task in pending:
-            if _attempt(task, tokenizer, advance):
-                advance(task.part.size)
+            if _attempt(task, tokenizer, progress.report):
+                progress.finished(task)
             else:
-                busy.append(task)
-        if pending := busy:
-            advance()
+                in_other_hands.append(task)
+        pending = in_other_hands
+        if pending:
+            progress.report()
             time.sleep(WAIT_S)
 
 
-def _attempt(task: Task, tokenizer: Tokenizer, alive: Callable[[], None]) -> bool:
-    return task.is_done() or exclusively(task.prefix, lambda: tokenise(task, tokenizer, alive))
+def _attempt(task: TokeniseTask, tokenizer: Tokenizer, on_batch: Callable[[], None]) -> bool:
+    return task.is_done() or exclusively(task.prefix, lambda: tokenise(task, tokenizer, on_batch))
 
 
-def _run_in_pool(tasks: list[Task], tokenizer: Tokenizer, processes: int, advance: Callable[[int], None]) -> list[Task]:
+@dataclass(frozen=True)
+class _WorkerState:
+    tokenizer: Tokenizer
+    threads: int
+    # These two are in memory that the parent and all workers share.
+    batches: ctypes.c_int64
+    """Goes up while any worker gets on. Only its change matters, so it needs no lock."""
+    cancelled: ctypes.c_bool
+
+
+_worker: _WorkerState
+"""Set in each worker as it starts, so that the tokenizer is sent once and not with every task."""
+
+
+def _run_in_pool(
+    tasks: list[TokeniseTask], tokenizer: Tokenizer, processes: int, progress: _Progress
+) -> list[TokeniseTask]:
+    """Returns the tasks that were in other hands."""
     context = multiprocessing.get_context("spawn")  # The caller may have threads, or a CUDA context.
-    batches, cancelled = context.RawValue("q", 0), context.RawValue("b", 0)
-    arguments = (tokenizer, usable_threads() // processes, batches, cancelled)
-    busy, seen = [], 0
-    running: dict[Future[bool], Task] = {}
-    queue = sorted(tasks, key=lambda task: task.part.size)
-    with ProcessPoolExecutor(processes, context, _start_worker, arguments) as pool:
+    state = _WorkerState(
+        tokenizer,
+        threads=usable_threads() // processes,
+        batches=context.RawValue(ctypes.c_int64, 0),
+        cancelled=context.RawValue(ctypes.c_bool, False),
+    )
+    in_other_hands = []
+    batches_seen = 0
+    running: dict[Future[bool], TokeniseTask] = {}
+    queue = sorted(tasks, key=lambda task: task.part.size)  # Taken from its end: the largest must not start last.
+    with ProcessPoolExecutor(processes, context, initializer=_start_worker, initargs=(state,)) as pool:
         try:
             while queue or running:
                 while queue and len(running) < 2 * processes:
-                    running[pool.submit(_work, queue[-1])] = queue[-1]
-                    queue.pop()
+                    task = queue.pop()
+                    running[pool.submit(_work, task)] = task
                 for future in wait(running, WAIT_S, FIRST_COMPLETED).done:
                     task = running.pop(future)
                     if future.result():
-                        advance(task.part.size)
+                        progress.finished(task)
                     else:
-                        busy.append(task)
-                if batches.value != seen:
-                    seen = batches.value
-                    advance(0)
+                        in_other_hands.append(task)
+                if state.batches.value != batches_seen:
+                    batches_seen = state.batches.value
+                    progress.report()
         except BrokenProcessPool:
             hint = "The host may be out of memory. Run it again: it goes on where it stopped."
             raise LaunchError("A tokenising process was killed.", hint) from None
         finally:
-            cancelled.value = 1
-    return busy
+            state.cancelled.value = True
+    return in_other_hands
 
 
-def _start_worker(tokenizer: Tokenizer, threads: int, batches: Any, cancelled: Any) -> None:
+def _start_worker(state: _WorkerState) -> None:
+    global _worker
+    _worker = state
     die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ.update(RAYON_NUM_THREADS=str(threads), TOKENIZERS_PARALLELISM=str(threads > 1).lower())
-    _worker.update(tokenizer=tokenizer, batches=batches, cancelled=cancelled)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which cancels in good order.
+    os.environ["RAYON_NUM_THREADS"] = str(state.threads)
+    os.environ["TOKENIZERS_PARALLELISM"] = "true" if state.threads > 1 else "false"
 
 
-def _work(task: Task) -> bool:
-    def alive() -> None:
-        _worker["batches"].value += 1
-        if _worker["cancelled"].value:
+def _work(task: TokeniseTask) -> bool:
+    def on_batch() -> None:
+        _worker.batches.value += 1
+        if _worker.cancelled.value:
             raise InterruptedError
 
-    with contextlib.suppress(InterruptedError):
-        return _attempt(task, _worker["tokenizer"], alive)
-    return False
+    try:
+        return _attempt(task, _worker.tokenizer, on_batch)
+    except InterruptedError:
+        return False

@@ -1,4 +1,4 @@
-"""The rows of a run. Row i is a pure function of the records, the seed and i.
+"""The rows of a run, mixed from its sources. Any row can be read without reading those before it.
 
 Each source's rows fall due at even intervals on one timeline, as often as its share of tokens needs.
 Row i is the i-th to fall due, which a bisection finds without visiting those before it.
@@ -17,7 +17,9 @@ from launcher.data.sampling.shuffle import mix_numbers, permute, positions_withi
 from launcher.data.tokenizers.encode import NO_LOSS, Tokens
 
 IGNORED = -100
-RESOLUTION = 2**40
+"""The target of a position that bears no loss: the `ignore_index` of torch's cross-entropy."""
+# The interval between rows of the most frequent source. Times are integers, so that every machine agrees on them.
+SHORTEST_PERIOD = 2**40
 
 
 @dataclass(frozen=True)
@@ -25,27 +27,39 @@ class Batch:
     """The real tokens of some rows, end to end, with no padding."""
 
     inputs: NDArray[np.int64]
+    """[tokens]"""
     targets: NDArray[np.int64]
+    """[tokens]: the token that follows each input, or IGNORED."""
     positions: NDArray[np.int64]
+    """[tokens]: from 0 in each document."""
     document_lengths: list[int]
     row_lengths: list[int]
     row_tasks: list[int]
+    """Each row's source, as an index into `Mixture.tasks`."""
 
     @classmethod
     def of(cls, rows: list[tuple[int, list[Tokens]]]) -> "Batch":
+        """From each row's task and documents. A document of n + 1 tokens fills n positions."""
         documents = [document for _, row in rows for document in row]
         nothing = [np.empty(0, np.uint32)]
         inputs = np.concatenate([document[:-1] for document in documents] or nothing) & ~NO_LOSS
         targets = np.concatenate([document[1:] for document in documents] or nothing).astype(np.int64)
         targets[targets >= NO_LOSS] = IGNORED
-        lengths = [len(document) - 1 for document in documents]
-        positions = positions_within(np.array(lengths, np.int64))
-        row_lengths = [sum(map(len, row)) - len(row) for _, row in rows]
-        return cls(inputs.astype(np.int64), targets, positions, lengths, row_lengths, [task for task, _ in rows])
+        document_lengths = [len(document) - 1 for document in documents]
+        return cls(
+            inputs=inputs.astype(np.int64),
+            targets=targets,
+            positions=positions_within(np.array(document_lengths, np.int64)),
+            document_lengths=document_lengths,
+            row_lengths=[sum(map(len, row)) - len(row) for _, row in rows],
+            row_tasks=[task for task, _ in rows],
+        )
 
 
 @dataclass(frozen=True)
-class Stream:
+class SourceStream:
+    """One source's rows, and how much of them a mixture takes."""
+
     rows: SourceRows
     weight: float
     """Its share of tokens, in any unit."""
@@ -53,22 +67,26 @@ class Stream:
     """None: without end."""
 
     @property
-    def limit(self) -> int | None:
+    def row_limit(self) -> int | None:
         # Rounded first, since 0.1 * 30 is a little over 3.
         return None if self.passes is None else math.ceil(round(self.passes * self.rows.rows, 6))
 
 
 class Mixture:
-    def __init__(self, streams: list[Stream], seed: int) -> None:
-        self.streams, self.seed = streams, seed
-        self._limits = [stream.limit for stream in streams]
-        rates = [stream.weight * stream.rows.rows / stream.rows.tokens for stream in streams]
-        self._periods = [round(RESOLUTION * max(rates) / rate) for rate in rates]
+    """A task is a source, by its index in `streams`."""
+
+    def __init__(self, streams: list[SourceStream], seed: int) -> None:
+        self.streams = streams
+        self.seed = seed
+        self._limits = [stream.row_limit for stream in streams]
+        row_rates = [stream.weight * stream.rows.rows / stream.rows.tokens for stream in streams]
+        self._periods = [round(SHORTEST_PERIOD * max(row_rates) / rate) for rate in row_rates]
         self.length = None if None in self._limits else sum(limit or 0 for limit in self._limits)
         """Rows, or None if they never run out."""
 
     @property
     def tasks(self) -> list[str]:
+        """The sources' names."""
         return [stream.rows.name for stream in self.streams]
 
     def batch(self, start: int, count: int) -> Batch:
@@ -76,33 +94,51 @@ class Mixture:
         return Batch.of([(task, self._read(task, number)) for task, number in self._schedule(start, count)])
 
     def documents(self, row: int) -> list[Tokens]:
+        """One row's documents as the cache holds them, with NO_LOSS set and the last target included."""
         return [tokens for task, number in self._schedule(row, 1) for tokens in self._read(task, number)]
 
     def counts(self, rows: int) -> list[int]:
         """How many of the first `rows` rows come from each source."""
-        rows = rows if self.length is None else min(rows, self.length)
+        if self.length is not None:
+            rows = min(rows, self.length)
         if len(self.streams) == 1:
             return [rows]
-        low, high = 0, (2 * rows + 2) * max(self._periods) * len(self.streams)
-        while (missing := rows - sum(counts := self._due_before(time := (low + high) // 2))) != 0:
-            low, high = (time + 1, high) if missing > 0 else (low, time)
-        return counts
+        # No two rows fall due together, so there is a time before which exactly that many do.
+        earliest = 0
+        latest = (2 * rows + 2) * max(self._periods) * len(self.streams)
+        while True:
+            time = (earliest + latest) // 2
+            counts = self._due_before(time)
+            if sum(counts) == rows:
+                return counts
+            if sum(counts) < rows:
+                earliest = time + 1
+            else:
+                latest = time
 
     def _due(self, task: int, number: int) -> int:
-        # The task's own number breaks ties.
+        """When a task's row falls due: in the middle of its interval. The task's own number breaks ties."""
         return (2 * number + 1) * self._periods[task] * len(self.streams) + task
 
     def _due_before(self, time: int) -> list[int]:
-        tasks = len(self.streams)
-        counts = [((time - task - 1) // (period * tasks) + 1) // 2 for task, period in enumerate(self._periods)]
-        return [
-            count if limit is None else min(count, limit) for count, limit in zip(counts, self._limits, strict=True)
-        ]
+        """The inverse of `_due`, for each task."""
+        counts = []
+        for task, (period, limit) in enumerate(zip(self._periods, self._limits, strict=True)):
+            count = ((time - task - 1) // (period * len(self.streams)) + 1) // 2
+            counts.append(count if limit is None else min(count, limit))
+        return counts
 
     def _schedule(self, start: int, count: int) -> Iterator[tuple[int, int]]:
-        queue = [(self._due(task, n), task, n) for task, n in enumerate(self.counts(start)) if n != self._limits[task]]
+        """For each row, its task, and how many of that task's rows come before it."""
+        queue = [
+            (self._due(task, number), task, number)
+            for task, number in enumerate(self.counts(start))
+            if number != self._limits[task]
+        ]
         heapq.heapify(queue)
-        while queue and (count := count - 1) >= 0:
+        for _ in range(count):
+            if not queue:
+                return
             _, task, number = heapq.heappop(queue)
             yield task, number
             if number + 1 != self._limits[task]:

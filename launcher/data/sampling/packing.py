@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -11,97 +11,125 @@ from launcher.data.sampling.pieces import PIECE, Pieces
 from launcher.data.sampling.shuffle import mix, positions_within
 
 SMALLEST_BUCKET = 2**15
+# A row is filled from a window of at least this many pieces, which would fill at least this many rows.
 WINDOW_PIECES, WINDOW_ROWS = 96, 3
 # Plain text is split only to close a gap larger than this share of the row.
 TOLERATED_GAP = 0.02
 
-Span = tuple[int, int, int]
-"""A count of positions, the index of their piece, and how many of its positions come before them."""
+
+class _Span(NamedTuple):
+    """A piece, or the part of one that goes into a row."""
+
+    length: int
+    piece: int
+    """The piece's index."""
+    skipped: int
+    """How many of the piece's positions come before these."""
 
 
 def shuffled_buckets(chunks: Iterable[Pieces], total: int, scratch: IO[bytes]) -> Iterator[Pieces]:
-    """An external sort by key, so that memory grows only with the root of the `total` number of pieces."""
-    size = max(SMALLEST_BUCKET, 32 * math.isqrt(total))
-    buckets = max(1, -(-total // size))
-    edges = np.array([bucket * 2**64 // buckets for bucket in range(buckets)], np.uint64)
-    runs, written = [], 0
-    for run in _regroup(chunks, size):
+    """All the pieces in a random order, a bucket at a time.
+
+    It is an external sort by key, so that memory grows only with the root of the `total` number of pieces.
+    """
+    bucket_size = max(SMALLEST_BUCKET, 32 * math.isqrt(total))
+    buckets = max(1, -(-total // bucket_size))
+    lowest_keys = np.array([bucket * 2**64 // buckets for bucket in range(buckets)], np.uint64)
+    # For each sorted run, [buckets + 1]: where in `scratch` its pieces of each bucket start, and where it ends.
+    run_bounds = []
+    written = 0
+    for run in _regroup(chunks, bucket_size):
         run = run[np.argsort(run["key"])]
-        runs.append(written + np.append(np.searchsorted(run["key"], edges), len(run)))
+        run_bounds.append(written + np.append(np.searchsorted(run["key"], lowest_keys), len(run)))
         scratch.write(run.tobytes())
         written += len(run)
     for bucket in range(buckets):
         parts = []
-        for bounds in runs:
+        for bounds in run_bounds:
             scratch.seek(int(bounds[bucket]) * PIECE.itemsize)
             parts.append(scratch.read(int(bounds[bucket + 1] - bounds[bucket]) * PIECE.itemsize))
         pieces = np.frombuffer(b"".join(parts), PIECE)
         pieces = pieces[np.argsort(pieces["key"])]
         # Equal records have equal keys, and would otherwise all land in one row.
-        copy_number = positions_within(np.unique(pieces["key"], return_counts=True)[1])
-        yield pieces[np.argsort(mix(pieces["key"] + copy_number.astype(np.uint64)))]
+        _, copies = np.unique(pieces["key"], return_counts=True)
+        copy_number = positions_within(copies).astype(np.uint64)  # [pieces]
+        yield pieces[np.argsort(mix(pieces["key"] + copy_number))]
 
 
 def _regroup(chunks: Iterable[Pieces], size: int) -> Iterator[Pieces]:
-    held, count = [], 0
+    """The chunks, joined into runs of at least `size` pieces; the last may be shorter."""
+    held: list[Pieces] = []
+    count = 0
     for chunk in chunks:
         held.append(chunk)
-        if (count := count + len(chunk)) >= size:
+        count += len(chunk)
+        if count >= size:
             yield np.concatenate(held)
-            held, count = [], 0
+            held = []
+            count = 0
     if held:
         yield np.concatenate(held)
 
 
 def pack(pieces: Pieces, max_length: int) -> tuple[Pieces, list[int]]:
-    """The pieces in the order of their rows, and how many each row has."""
-    rows = list(_fill_rows(pieces["count"].tolist(), (pieces["prompt"] == 0).tolist(), max_length))
-    count, index, skipped = np.array(list(itertools.chain.from_iterable(rows)), np.int64).reshape(-1, 3).T
-    packed = pieces[index]
-    packed["count"] = count
+    """The pieces in the order of their rows, and how many each row has. One with no prompt may be split in two."""
+    is_splittable = (pieces["prompt"] == 0).tolist()
+    rows = list(_fill_rows(pieces["count"].tolist(), is_splittable, max_length))
+    fields = itertools.chain.from_iterable(span for row in rows for span in row)
+    lengths, indices, skipped = np.fromiter(fields, np.int64).reshape(-1, len(_Span._fields)).T  # Each is [spans].
+    packed = pieces[indices]
+    packed["count"] = lengths
     packed["offset"] += skipped.astype(np.uint64)
-    return packed, list(map(len, rows))
+    return packed, [len(row) for row in rows]
 
 
-def _fill_rows(counts: list[int], splittable: list[bool], max_length: int) -> Iterator[list[Span]]:
+def _fill_rows(lengths: list[int], is_splittable: list[bool], max_length: int) -> Iterator[list[_Span]]:
     """Each row starts with the piece that has waited longest, and is filled from a window of those behind it."""
-    upcoming = ((count, index, 0) for index, count in enumerate(counts))
-    window: list[Span] = []
-    held = 0
+    upcoming = (_Span(length, piece, 0) for piece, length in enumerate(lengths))
+    window: list[_Span] = []
+    window_tokens = 0
     while True:
-        while (len(window) < WINDOW_PIECES or held < WINDOW_ROWS * max_length) and (span := next(upcoming, None)):
-            if span[0] == max_length:
+        while len(window) < WINDOW_PIECES or window_tokens < WINDOW_ROWS * max_length:
+            span = next(upcoming, None)
+            if span is None:
+                break
+            if span.length == max_length:
                 yield [span]
             else:
                 window.append(span)
-                held += span[0]
+                window_tokens += span.length
         if not window:
             return
         row = [window.pop(0)]
-        row += [window.pop(at) for at in _best_fill(window, max_length - row[0][0])]
-        gap = max_length - sum(span[0] for span in row)
+        row += [window.pop(at) for at in _best_fill(window, max_length - row[0].length)]
+        gap = max_length - sum(span.length for span in row)
         if gap > TOLERATED_GAP * max_length:
-            # The longest, whose two halves keep the most context.
-            choices = [at for at, span in enumerate(window) if splittable[span[1]] and span[0] > gap]
+            choices = [at for at, span in enumerate(window) if is_splittable[span.piece] and span.length > gap]
             if choices:
-                at = max(choices, key=lambda at: window[at][0])
-                count, index, skipped = window[at]
-                row.append((gap, index, skipped))
-                window[at], gap = (count - gap, index, skipped + gap), 0
-        held -= max_length - gap
+                # The longest, whose two halves keep the most context.
+                at = max(choices, key=lambda at: window[at].length)
+                whole = window[at]
+                row.append(_Span(gap, whole.piece, whole.skipped))
+                window[at] = _Span(whole.length - gap, whole.piece, whole.skipped + gap)
+                gap = 0
+        window_tokens -= max_length - gap
         yield row
 
 
-def _best_fill(window: list[Span], gap: int) -> list[int]:
+def _best_fill(window: list[_Span], gap: int) -> list[int]:
     """The places, last first, of the earliest spans whose sum comes closest to `gap`: a subset sum on bits."""
-    fits, reachable = (2 << gap) - 1, [1]
-    for count, _, _ in window:
-        if reachable[-1] >> gap:
+    # Bit n of reachable[k] is set if some of the first k spans add up to n.
+    reachable = [1]
+    up_to_gap = (2 << gap) - 1
+    for span in window:
+        sums = reachable[-1]
+        if sums >> gap:
             break
-        reachable.append((reachable[-1] | reachable[-1] << count) & fits)
-    total, chosen = reachable[-1].bit_length() - 1, []
+        reachable.append((sums | sums << span.length) & up_to_gap)
+    total = reachable[-1].bit_length() - 1
+    chosen = []
     for at in reversed(range(len(reachable) - 1)):
-        if not reachable[at] >> total & 1:
+        if not (reachable[at] >> total) & 1:  # The spans before this one cannot make the total.
             chosen.append(at)
-            total -= window[at][0]
+            total -= window[at].length
     return chosen

@@ -2,74 +2,102 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data.sampling.shuffle import mix, mix_numbers, positions_within
+from launcher.strenum import StrEnum
 
-# `count` positions take count + 1 tokens, since each position's target is the next token.
-# `hole` tokens are left out after the first `hole_at`: the middle of a compacted prompt.
 PIECE = np.dtype(
     [
-        ("key", "<u8"),
-        ("offset", "<u8"),
+        ("key", "<u8"),  # Its place in the shuffle.
+        ("offset", "<u8"),  # Of its first token, in its shard.
         ("shard", "<u4"),
-        ("count", "<u4"),
-        ("prompt", "<u4"),
+        ("count", "<u4"),  # Positions. They take count + 1 tokens, since each one's target is the next token.
+        ("prompt", "<u4"),  # Positions before the first that has a target.
         ("hole_at", "<u4"),
-        ("hole", "<u4"),
+        ("hole", "<u4"),  # Tokens left out after the first `hole_at`: the middle of a compacted prompt.
     ]
 )
 Pieces = NDArray[np.void]
+"""[pieces] of PIECE."""
+# do_compact takes on a prompt of at least this length, and only if more than this share of it can stay.
 COMPACT_FROM, COMPACT_KEEPS = 127, 0.8
 
 
+class RecordFate(StrEnum):
+    """What became of a record that is not in the rows as it stood. The texts are stored, and shown in reports."""
+
+    PROMPT_FILLS_ROW = "dropped: the prompt fills the row"
+    TOO_LONG = "dropped: longer than a row"
+    NOTHING_TO_LEARN = "dropped: no text to learn"
+    SKIPPED_BY_TRANSFORM = "dropped: skipped by the transform"
+    CUT = "cut to one row"
+    COMPACTED = "prompt compacted"
+    SEGMENTED = "split into pieces"
+    NOT_CHOSEN = "held out, or beyond num_samples"
+
+    @property
+    def loses_targets(self) -> bool:
+        """Whether a record that was meant for training is lost, or its end."""
+        return self not in (RecordFate.COMPACTED, RecordFate.SEGMENTED, RecordFate.NOT_CHOSEN)
+
+
 @dataclass(frozen=True)
-class Cutting:
+class CuttingRules:
+    """A new field has to join `cache.keys.row_key`."""
+
     max_length: int
     seed: int
-    oversize_rule: str = "segment"
+    oversize_rule: Literal["segment", "head", "drop"] = "segment"
     do_compact: bool = False
 
 
 def cut_records(
-    records: NDArray[np.void], offsets: NDArray[np.int64], shard: int, rules: Cutting, notes: Counter[str]
-) -> Pieces:
-    """`notes` counts what is cut or dropped, and why."""
+    records: NDArray[np.void], offsets: NDArray[np.int64], shard: int, rules: CuttingRules
+) -> tuple[Pieces, Counter[RecordFate]]:
+    """The pieces of some of a shard's records, none longer than a row; and how many records met each fate.
+
+    `records` is [records] of the shard's index, and `offsets` [records] says where each one's tokens start.
+    """
     limit = rules.max_length
-    count, prompt = records["length"].astype(np.int64) - 1, records["prompt"].astype(np.int64)
+    # Until the pieces are made, every array is [records].
+    count = records["length"].astype(np.int64) - 1
+    prompt = records["prompt"].astype(np.int64)
     oversize = count > limit
     no_room = oversize & (prompt >= limit - 2)
 
-    room = limit - 1 - (count - 1 - prompt)
-    compacted = (
-        oversize & ~no_room & rules.do_compact & (prompt >= COMPACT_FROM) & (room > COMPACT_KEEPS * (prompt + 1))
-    )
-    hole_at = np.where(compacted, room // 2, 0)
+    answer = count - 1 - prompt
+    room_for_prompt = limit - 1 - answer
+    compactable = (prompt >= COMPACT_FROM) & (room_for_prompt > COMPACT_KEEPS * (prompt + 1))
+    compacted = oversize & ~no_room & rules.do_compact & compactable
+    hole_at = np.where(compacted, room_for_prompt // 2, 0)
     hole = np.where(compacted, prompt + 1 - 2 * hole_at, 0)
-    oversize &= ~no_room & ~compacted
-    dropped = oversize & (rules.oversize_rule == "drop")
-    segmented = oversize & (prompt == 0) & (rules.oversize_rule == "segment")
-    cut = oversize & ~dropped & ~segmented
-    reasons = {
-        "dropped: the prompt fills the row": no_room,
-        "dropped: longer than a row": dropped,
-        "cut to one row": cut,
-        "prompt compacted": compacted,
-        "split into pieces": segmented,
-    }
-    notes += Counter({reason: int(chosen.sum()) for reason, chosen in reasons.items()})
 
-    repeats = np.where(segmented, -(-count // limit), ~(no_room | dropped))
-    record, number = np.repeat(np.arange(len(records)), repeats), positions_within(repeats)
+    still_oversize = oversize & ~no_room & ~compacted
+    dropped = still_oversize & (rules.oversize_rule == "drop")
+    segmented = still_oversize & (prompt == 0) & (rules.oversize_rule == "segment")
+    cut = still_oversize & ~dropped & ~segmented
+    fates = {
+        RecordFate.PROMPT_FILLS_ROW: no_room,
+        RecordFate.TOO_LONG: dropped,
+        RecordFate.CUT: cut,
+        RecordFate.COMPACTED: compacted,
+        RecordFate.SEGMENTED: segmented,
+    }
+
+    pieces_per_record = np.where(segmented, -(-count // limit), 1)
+    pieces_per_record[no_room | dropped] = 0
+    record = np.repeat(np.arange(len(records)), pieces_per_record)  # [pieces]: whose piece it is,
+    number = positions_within(pieces_per_record)  # [pieces]: and which of them.
     pieces = np.empty(len(record), PIECE)
     pieces["key"] = mix(mix(records["hash"][record] ^ np.uint64(mix_numbers(rules.seed))) + number.astype(np.uint64))
-    pieces["offset"], pieces["shard"] = offsets[record] + number * limit, shard
+    pieces["offset"] = offsets[record] + number * limit
+    pieces["shard"] = shard
     pieces["count"] = np.minimum((count - hole)[record] - number * limit, limit)
-    pieces["prompt"], pieces["hole_at"], pieces["hole"] = (
-        (prompt - hole)[record],
-        hole_at[record],
-        hole[record],
-    )
-    return pieces
+    pieces["prompt"] = (prompt - hole)[record]
+    pieces["hole_at"] = hole_at[record]
+    pieces["hole"] = hole[record]
+    return pieces, Counter({fate: int(met.sum()) for fate, met in fates.items()})

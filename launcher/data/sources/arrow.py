@@ -1,58 +1,77 @@
-"""Parquet and Arrow files."""
+"""Parquet and Arrow files. pyarrow is slow to import, so only a function that meets such a file does."""
 
 import contextlib
-import gzip
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
-import pyarrow
-import pyarrow.parquet
-
-from launcher.data.sources.parts import Item, Part, reading
+from launcher.config.dataset import DataSource
+from launcher.data.sources.compression import open_seekable
+from launcher.data.sources.parts import PARTS_PER_FILE, FilePart
+from launcher.data.sources.records import NumberedRecord
 from launcher.errors import InputError, first_line
 
-BATCH_ROWS = 256
+if TYPE_CHECKING:
+    import pyarrow
+
+PARQUET_SIGNATURE = b"PAR1\x15"
+ARROW_FILE_SIGNATURE = b"ARROW1"
+BATCH_RECORDS = 256
+
+
+def split_parquet(whole: FilePart, source: DataSource) -> list[FilePart]:
+    """Parts of whole row groups. A compressed file stays one, since each part would unpack all of it."""
+    import pyarrow.parquet
+
+    with _open(whole) as file:
+        groups = pyarrow.parquet.ParquetFile(file).num_row_groups
+    groups_per_part = max(1, groups if whole.compression else groups // PARTS_PER_FILE)
+    parts = []
+    for start in range(0, groups, groups_per_part):
+        end = min(groups, start + groups_per_part)
+        parts.append(replace(whole, start=start, end=end, size=whole.size * (end - start) // groups))
+    return parts
+
+
+def read_parquet(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
+    """The records of the part's row groups, numbered from the start of the file."""
+    import pyarrow.parquet
+
+    with _open(part) as file:
+        table = pyarrow.parquet.ParquetFile(file)
+        before = sum(table.metadata.row_group(group).num_rows for group in range(part.start))
+        batches = table.iter_batches(BATCH_RECORDS, row_groups=range(part.start, part.end), use_threads=False)
+        yield from enumerate(_records(batches), before + 1)
+
+
+def read_arrow(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
+    """Both of Arrow's forms: the file, and the stream that the `datasets` library saves."""
+    import pyarrow
+
+    with _open(part) as file:
+        is_stream = file.read(len(ARROW_FILE_SIGNATURE)) != ARROW_FILE_SIGNATURE
+        file.seek(0)
+        if is_stream:
+            batches = pyarrow.ipc.open_stream(file)
+        else:
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        yield from enumerate(_records(batches), 1)
+
+
+def _records(batches: "Iterable[pyarrow.RecordBatch]") -> Iterator[object]:
+    for batch in batches:
+        # A batch may hold the whole file, which would take many times its size as Python objects.
+        for start in range(0, batch.num_rows, BATCH_RECORDS):
+            yield from batch.slice(start, BATCH_RECORDS).to_pylist()
 
 
 @contextlib.contextmanager
-def _open(part: Part) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    with reading(part.path), gzip.open(part.path) if part.gzipped else open(part.path, "rb") as file:
+def _open(part: FilePart) -> Iterator[IO[bytes]]:
+    import pyarrow
+
+    with open_seekable(part.path, part.compression) as file:
         try:
             yield file
         except pyarrow.ArrowException as error:
             raise InputError(f"Cannot read {part.path}: {first_line(error)}", "Is it damaged, or cut short?") from None
-
-
-def split_columnar(whole: Part) -> list[Part]:
-    if whole.format == "arrow":
-        return [whole]
-    with _open(whole) as file:
-        groups = pyarrow.parquet.ParquetFile(file).num_row_groups
-    step = max(1, groups if whole.gzipped else groups // 32)
-    spans = [(start, min(groups, start + step)) for start in range(0, groups, step)]
-    return [replace(whole, start=start, end=end, size=whole.size * (end - start) // groups) for start, end in spans]
-
-
-def read_columnar(part: Part) -> Iterator[Item]:
-    with _open(part) as file:
-        row, batches = _parquet_batches(file, part) if part.format == "parquet" else (0, _arrow_batches(file))
-        for batch in batches:
-            for start in range(0, batch.num_rows, BATCH_ROWS):
-                yield from enumerate(batch.slice(start, BATCH_ROWS).to_pylist(), row + start + 1)
-            row += batch.num_rows
-
-
-def _parquet_batches(file: Any, part: Part) -> tuple[int, Any]:
-    table = pyarrow.parquet.ParquetFile(file)
-    before = sum(table.metadata.row_group(group).num_rows for group in range(part.start))
-    return before, table.iter_batches(BATCH_ROWS, row_groups=range(part.start, part.end), use_threads=False)
-
-
-def _arrow_batches(file: Any) -> Any:
-    has_footer = file.read(6) == b"ARROW1"
-    file.seek(0)
-    if not has_footer:
-        return pyarrow.ipc.open_stream(file)
-    reader = pyarrow.ipc.open_file(file)
-    return map(reader.get_batch, range(reader.num_record_batches))

@@ -2,77 +2,106 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from launcher.config.dataset import DataSource
-from launcher.data.sources.examples import column_key, content_columns
-from launcher.data.sources.parts import MAX_RECORD_CHARS, Broken, Item, Part, locate, numbered_lines, too_large
+from launcher.data.sources.columns import column_key
+from launcher.data.sources.examples import content_columns
+from launcher.data.sources.parts import FilePart, locate, numbered_lines, too_large
+from launcher.data.sources.records import MAX_RECORD_CHARS, BrokenRecord, NumberedRecord
 from launcher.errors import InputError
 
 DELIMITERS = ",\t;|"
-HEADER_WITHIN = 30
+HEADER_WITHIN_LINES = 30
+# A header that names no known column has to look like one.
+UNKNOWN_HEADER_WITHIN_LINES = 5
+LONGEST_NAME = 63
 
 
-def read_table(part: Part, source: DataSource) -> Iterator[Item]:
+def read_csv(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
+    """Each row under the header, by the header's names. Its number is that of the line on which it starts."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = (line for _, line in numbered_lines(part))
-    latest = [""]
-
-    def noted(line: str) -> str:
-        latest[0] = line
-        return line
-
-    top = list(itertools.islice(lines, HEADER_WITHIN))
-    if not any(map(str.strip, top)):
+    top = list(itertools.islice(lines, HEADER_WITHIN_LINES))
+    if not any(line.strip() for line in top):
         return
-    at, delimiter = _find_header(top, source)
-    padded = f"{delimiter} " in top[at]
+    wanted = content_columns(source)
+    title_lines, delimiter = _find_header(top, wanted)
+    header = _header_cells(top[title_lines], delimiter)
+    for name in header:
+        if column_key(name) in wanted and header.count(name) > 1:
+            raise InputError(f"{locate(part, title_lines + 1)}: two columns are named {name!r}.", "Rename one.")
+
+    row_lines: list[str] = []
     reader = csv.reader(
-        map(noted, itertools.chain(top[at:], lines)), delimiter=delimiter, strict=True, skipinitialspace=padded
+        _copying(itertools.chain(top[title_lines:], lines), into=row_lines),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=f"{delimiter} " in top[title_lines],
     )
-    header, wanted = _cells(top[at], delimiter), content_columns(source)
-    if repeated := [name for name in header if column_key(name) in wanted and header.count(name) > 1]:
-        raise InputError(f"{locate(part, at + 1)}: two columns are named {repeated[0]!r}.", "Rename one.")
     while True:
-        line = at + reader.line_num + 1
+        line = title_lines + reader.line_num + 1
+        row_lines.clear()
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(part, line) from None
-            if (swallowed := at + reader.line_num - line) > 0:
-                hint = "Close the quote. It cannot be skipped, since the records in those lines would go with it."
-                raise InputError(f"{locate(part, line)}: a quote runs on for {swallowed} more lines.", hint) from None
-            if delimiter == "\t" and len(plain := latest[0].removesuffix("\n").split("\t")) == len(header):
-                yield line, dict(zip(header, plain, strict=True))  # Many programs write TSV with no quoting at all.
-            else:
-                yield line, Broken(f"not CSV ({error})")
+            _check_skippable(part, line, row_lines)
+            yield line, _unquoted_row(row_lines[0], header, delimiter) or BrokenRecord(f"not CSV ({error})")
             continue
         if cells is None:
             return
-        if not "".join(cells).strip(" \t\x1a") or [cell.strip() for cell in cells] == header:
-            continue  # An empty row, or the header: it is repeated where files were joined.
-        if any(cells[len(header) :]) or any(header[len(cells) :]):
-            yield (
-                line,
-                Broken(f"{len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"),
-            )
-        else:
-            yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        is_blank = not "".join(cells).strip(" \t\x1a")
+        is_header = [cell.strip() for cell in cells] == header  # It is repeated where files were joined.
+        if not is_blank and not is_header:
+            yield line, _by_name(cells, header, delimiter)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _copying(lines: Iterable[str], into: list[str]) -> Iterator[str]:
+    """Python's reader does not say which lines it took for a row that it then refused."""
+    for line in lines:
+        into.append(line)
+        yield line
+
+
+def _check_skippable(part: FilePart, line: int, row_lines: list[str]) -> None:
+    if sum(map(len, row_lines)) > MAX_RECORD_CHARS:
+        raise too_large(part, line) from None
+    if len(row_lines) > 1:
+        raise InputError(
+            f"{locate(part, line)}: a quote runs on for {len(row_lines) - 1} more lines.",
+            "Close the quote. It cannot be skipped, since the records in those lines would go with it.",
+        ) from None
+
+
+def _unquoted_row(line: str, header: list[str], delimiter: str) -> dict[str, str] | None:
+    """Many programs write TSV with no quoting at all, so that a quote is only text."""
+    cells = line.removesuffix("\n").split("\t")
+    if delimiter == "\t" and len(cells) == len(header):
+        return dict(zip(header, cells, strict=True))
+    return None
+
+
+def _by_name(cells: list[str], header: list[str], delimiter: str) -> dict[str, str] | BrokenRecord:
+    if any(cells[len(header) :]) or any(header[len(cells) :]):
+        return BrokenRecord(f"{len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}")
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _header_cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _find_header(lines: list[str], source: DataSource) -> tuple[int, str]:
-    """The first line that names most of the columns in use; failing that, the first of the widest."""
-    wanted = content_columns(source)
+def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, str]:
+    """The header's index and delimiter: the first line that names most of `wanted`, or else that has several cells."""
 
     def merit(choice: tuple[int, str]) -> tuple[int, int]:
-        cells = _cells(lines[choice[0]][:10_000], choice[1])
-        known = len(wanted & set(map(column_key, cells)))
-        looks_like_names = all(len(cell) < 64 for cell in cells) and choice[0] < 5
-        return known, min(2, sum(map(bool, cells))) if known or looks_like_names else 0
+        index, delimiter = choice
+        cells = _header_cells(lines[index][:10_000], delimiter)
+        known = len(wanted & {column_key(cell) for cell in cells})
+        looks_like_names = index < UNKNOWN_HEADER_WITHIN_LINES and all(len(cell) <= LONGEST_NAME for cell in cells)
+        if not known and not looks_like_names:
+            return 0, 0
+        # Two cells tell a header from a title. More would only favour a record that is full of commas.
+        return known, min(2, sum(1 for cell in cells if cell))
 
     return max(itertools.product(range(len(lines)), DELIMITERS), key=merit)

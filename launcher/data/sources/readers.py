@@ -1,130 +1,110 @@
-"""The records of one part of a file."""
+"""The table of file formats, and which of them a file is in.
 
-import json
-import re
-from collections.abc import Iterator
-from typing import IO, Any
+To add a format: name it in `FileFormat`, write its reader in a module beside this one, and give it a row in `FORMATS`.
+Every dry run imports this module, so a reader imports its library inside its functions.
+"""
+
+import codecs
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from launcher.config.dataset import DataSource
-from launcher.data.sources.csv import read_table
-from launcher.data.sources.parts import (
-    MAX_RECORD_CHARS,
-    Broken,
-    Item,
-    Part,
-    locate,
-    numbered_lines,
-    open_text,
-    too_large,
-)
+from launcher.config.encodings import detect_encoding
+from launcher.data.sources.arrow import PARQUET_SIGNATURE, read_arrow, read_parquet, split_parquet
+from launcher.data.sources.compression import COMPRESSED_ENDINGS, detect_compression, open_unpacked
+from launcher.data.sources.csv import read_csv
+from launcher.data.sources.json import read_json, read_json_lines
+from launcher.data.sources.parts import FileFormat, FilePart, keep_whole, split_at_lines
+from launcher.data.sources.records import NumberedRecord
+from launcher.data.sources.text import read_text, split_text
 from launcher.errors import InputError
 
-# strict=False lets a raw tab stand inside a string.
-DECODER = json.JSONDecoder(strict=False)
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
-WRAPPER = re.compile(r'[\s\ufeff]*\{\s*"(data|records|rows|items|examples|instances|train)"\s*:\s*\[')
+
+@dataclass(frozen=True)
+class FormatReader:
+    endings: tuple[str, ...]
+    read: Callable[[FilePart, DataSource], Iterator[NumberedRecord]]
+    split: Callable[[FilePart, DataSource], list[FilePart]] = keep_whole
+    """Cuts a whole file into parts, for several processes to read."""
+    is_text: bool = True
+    """Whether the file has an encoding."""
 
 
-def read_records(part: Part, source: DataSource) -> Iterator[Item]:
-    if part.format in ("parquet", "arrow"):
-        from launcher.data.sources.arrow import read_columnar
-
-        return read_columnar(part)
-    if part.format == "csv":
-        return read_table(part, source)
-    if part.format == "text":
-        return _text(part, source.options.text_unit)
-    return _json_lines(part) if part.format == "lines" else _json(part)
-
-
-def _json_lines(part: Part) -> Iterator[Item]:
-    for number, line in numbered_lines(part):
-        if line := line.strip(" \t\n\x1a"):
-            try:
-                yield number, DECODER.decode(line.removesuffix(","))
-            except (ValueError, RecursionError) as error:
-                yield number, Broken(f"not JSON ({getattr(error, 'msg', 'too deep or too long a value')})")
+FORMATS = {
+    FileFormat.JSON_LINES: FormatReader((".jsonl", ".ndjson"), read_json_lines, split_at_lines),
+    FileFormat.JSON: FormatReader((".json",), read_json),
+    FileFormat.TEXT: FormatReader((".txt", ".text"), read_text, split_text),
+    FileFormat.CSV: FormatReader((".csv", ".tsv"), read_csv),
+    FileFormat.PARQUET: FormatReader((".parquet",), read_parquet, split_parquet, is_text=False),
+    FileFormat.ARROW: FormatReader((".arrow",), read_arrow, is_text=False),
+}
+FORMAT_BY_ENDING = {ending: format for format, reader in FORMATS.items() for ending in reader.endings}
+SAMPLE_BYTES = 2**20
 
 
-def _text(part: Part, unit: str) -> Iterator[Item]:
-    lines: list[str] = []
-    first = length = 0
-    for number, line in numbered_lines(part):
-        if unit == "file" or not line.isspace():
-            first, length = first if lines else number, length + len(line)
-            lines.append(line)
-            if length > MAX_RECORD_CHARS:
-                raise too_large(part, first)
-        if lines and (unit == "line" or (unit == "paragraph" and line.isspace())):
-            yield first, {"text": "".join(lines).removesuffix("\n")}
-            lines, length = [], 0
-    if lines:
-        yield first, {"text": "".join(lines) if unit == "file" else "".join(lines).removesuffix("\n")}
+def format_ending(path: str) -> str:
+    """The ending that names the format: `.jsonl` for both `a.jsonl` and `a.JSONL.gz`."""
+    stem, ending = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if ending in COMPRESSED_ENDINGS else ending
 
 
-def _json(part: Part) -> Iterator[Item]:
-    """An array, perhaps under a key such as "data", or objects one after another; never the whole file at once."""
-    with open_text(part) as text:
-        stream = _JsonStream(part, text)
-        if wrapper := WRAPPER.match(stream.buffer):
-            stream.advance(wrapper.end() - 1)
-        while mark := stream.peek():
-            if mark != "[":
-                yield stream.line, stream.value()
-                continue
-            stream.advance(stream.position + 1)
-            while stream.peek() != "]":
-                yield stream.line, stream.value()
-            stream.advance(stream.position + 1)
-            if wrapper:
-                if stream.peek() != "}":
-                    raise InputError(
-                        f'{locate(part, stream.line)}: more follows "{wrapper[1]}".', "Keep only the list."
-                    )
-                return
+def split_file(path: str, source: DataSource) -> list[FilePart]:
+    """The file's parts, in order. Raises if it is in no format of ours."""
+    whole = inspect_file(path, source)
+    return FORMATS[whole.format].split(whole, source)
 
 
-class _JsonStream:
-    def __init__(self, part: Part, text: IO[str]) -> None:
-        self.part, self.text = part, text
-        self.buffer, self.position, self.line = "", 0, 1
-        self._refill()
+def read_records(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
+    """The part's records in order, read as they are asked for."""
+    return FORMATS[part.format].read(part, source)
 
-    def advance(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.position, to)
-        self.position = to
 
-    def peek(self) -> str:
-        while True:
-            gap = BETWEEN_VALUES.match(self.buffer, self.position)
-            self.advance(gap.end() if gap else self.position)
-            if self.position < len(self.buffer) or not self._refill():
-                return self.buffer[self.position : self.position + 1]
+def inspect_file(path: str, source: DataSource) -> FilePart:
+    """The whole file as one part, with the compression, encoding and format that its name and its start show."""
+    compression = detect_compression(path)
+    with open_unpacked(path, compression) as file:
+        sample = file.read(SAMPLE_BYTES)
+        size = os.path.getsize(path)
+    format = FileFormat.PARQUET if sample.startswith(PARQUET_SIGNATURE) else FORMAT_BY_ENDING.get(format_ending(path))
+    encoding = None
+    if format is None or FORMATS[format].is_text:
+        encoding = _encoding_of(path, sample, source.options.data_encoding)
+        format = _text_format(format, sample.decode(encoding, "replace"))
+    return FilePart(path, format, start=0, end=size, size=size, compression=compression, encoding=encoding)
 
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self.buffer, self.position)
-            except json.JSONDecodeError as error:
-                may_be_cut = error.pos > len(self.buffer) - 16 or error.msg.startswith("Unterminated")
-                if may_be_cut and len(self.buffer) - self.position > MAX_RECORD_CHARS:
-                    raise too_large(self.part, self.line) from None
-                if not (may_be_cut and self._refill()):
-                    self.advance(max(self.position, min(error.pos, len(self.buffer))))
-                    raise self._unreadable(error.msg) from None
-            except (ValueError, RecursionError):
-                raise self._unreadable("too deep or too long a value") from None
-            else:
-                if end - self.position > MAX_RECORD_CHARS:
-                    raise too_large(self.part, self.line)
-                self.advance(end)
-                return value
 
-    def _unreadable(self, reason: str) -> InputError:
-        hint = "Mend it. Only in JSON Lines can a broken record be skipped, since the next one is easy to find."
-        return InputError(f"{locate(self.part, self.line)}: not JSON ({reason}).", hint)
+def _encoding_of(path: str, sample: bytes, data_encoding: str) -> str:
+    encoding = _codec_name(data_encoding) if data_encoding else detect_encoding(sample)
+    # A data_encoding that was meant for the other files must not let an archive or a workbook through.
+    if encoding is None or "\0" in sample[:256].decode(encoding, "replace")[:64]:
+        raise InputError(
+            f"{path} is not a text file.",
+            f"Unpack or convert it to one of {' '.join(FORMAT_BY_ENDING)}. "
+            "If it is text, name its encoding with --data_encoding, such as utf-8.",
+        )
+    return encoding
 
-    def _refill(self) -> bool:
-        if more := self.text.read(max(2**18, len(self.buffer) - self.position)):
-            self.buffer, self.position = self.buffer[self.position :] + more, 0
-        return bool(more)
+
+def _codec_name(data_encoding: str) -> str:
+    try:
+        b"text".decode(data_encoding, "replace")  # Unlike the look-up, this refuses such codecs as base64.
+    except LookupError:
+        raise InputError(f"data_encoding cannot be {data_encoding!r}.", "It takes such as utf-8 or gbk.") from None
+    return codecs.lookup(data_encoding).name
+
+
+def _text_format(by_ending: FileFormat | None, text: str) -> FileFormat:
+    """JSON and JSON Lines are often saved under each other's ending, or under none, so their start decides."""
+    text = text.lstrip("\ufeff \t\r\n")
+    if by_ending is None and not text.startswith(('{"', "[{")):
+        return FileFormat.TEXT
+    if by_ending is not None and by_ending not in (FileFormat.JSON, FileFormat.JSON_LINES):
+        return by_ending
+    first_line, _, rest = text.replace("\r", "\n").partition("\n")
+    first_line = first_line.rstrip()
+    if by_ending is FileFormat.JSON_LINES:
+        is_by_line = first_line != "{" and not first_line.startswith("[")
+    else:
+        is_by_line = first_line.startswith("{") and first_line.endswith("}") and rest.lstrip().startswith("{")
+    return FileFormat.JSON_LINES if is_by_line else FileFormat.JSON

@@ -1,4 +1,4 @@
-"""FM9G's `transforms` scripts."""
+"""FM9G's `transforms` scripts, which rewrite each record before it is tokenised."""
 
 import contextlib
 import functools
@@ -9,43 +9,55 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 from launcher.config.dataset import DataSource
-from launcher.data.sources.examples import Dropped
-from launcher.data.sources.parts import Broken
+from launcher.data.sources.records import BrokenRecord, DropReason, RawRecord
 from launcher.errors import InputError, shorten
+from launcher.storage import JsonObject
+
+Transform = Callable[[RawRecord, int, random.Random], object]
+"""`transform(data, num_sample, r)`."""
+
+
+def apply_transform(
+    record: RawRecord, source: DataSource, seed: int, script_hash: str
+) -> JsonObject | BrokenRecord | DropReason:
+    """What the source's script makes of a record.
+
+    Its generator is seeded by the record's content, so neither the record's place nor the number of workers matters.
+    """
+    transform = _load(source.options.transforms, script_hash)
+    generator = random.Random(f"{seed} {json.dumps(record, sort_keys=True, default=str)}")
+    weights = source.options.incontext_weight
+    num_sample = generator.choices(range(len(weights)), weights)[0]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for results.
+            result = transform(record, num_sample, generator)
+    except (Exception, SystemExit) as error:
+        return BrokenRecord(f"the transform failed: {_describe(error, source.options.transforms)}")
+    if result is None:
+        return DropReason.BY_TRANSFORM
+    if not isinstance(result, dict):
+        return BrokenRecord(f"the transform returned {shorten(result, 40)}, not a dict")
+    return result
 
 
 @functools.cache
-def _load(path: str, _version: str) -> Callable[..., Any]:
+def _load(path: str, script_hash: str) -> Transform:
+    """`script_hash` is an argument so that an edited script is loaded again."""
     # The old trainer ran in the working directory, so scripts may import from there.
     sys.path.extend(folder for folder in (os.path.dirname(path), os.getcwd()) if folder not in sys.path)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            function = runpy.run_path(path, run_name="transform").get("transform")
+            transform: Transform | None = runpy.run_path(path, run_name="transform").get("transform")
     except (Exception, SystemExit) as error:
         raise InputError(f"The transform does not load: {_describe(error, path)}", "Mend the script.") from None
-    if not callable(function):
+    if not callable(transform):
         raise InputError(f"{path} defines no transform.", "It needs `def transform(data, num_sample, r)`.")
-    return function  # type: ignore[no-any-return]
-
-
-def apply_transform(record: Any, source: DataSource, seed: int, version: str) -> Any:
-    """`r` is seeded by the record's content, so neither its place nor the number of workers matters."""
-    function = _load(source.options.transforms, version)
-    r = random.Random(f"{seed} {json.dumps(record, sort_keys=True, default=str)}")
-    shots = r.choices(range(len(source.options.incontext_weight)), source.options.incontext_weight)[0]
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # stdout is for results.
-            result = function(record, shots, r)
-    except (Exception, SystemExit) as error:
-        return Broken(f"the transform failed: {_describe(error, source.options.transforms)}")
-    if result is None:
-        return Dropped("skipped by the transform")
-    return result if isinstance(result, dict) else Broken(f"the transform returned {shorten(result, 40)}, not a dict")
+    return transform
 
 
 def _describe(error: BaseException, path: str) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-    return f"{type(error).__name__}: {error} ({path}{f':{lines[-1]}' if lines else ''})"
+    where = f"{path}:{lines[-1]}" if lines else path
+    return f"{type(error).__name__}: {error} ({where})"

@@ -9,34 +9,45 @@ from launcher.config.locate import cached_hub_file, is_hub_name
 from launcher.config.settings import SPECS
 from launcher.errors import InputError, first_line
 
-BYTES, BYTE_VOCABULARY = "bytes", 259
+BYTES = "bytes"
+BYTE_VOCABULARY = 259
 KINDS = "vocab.txt, a SentencePiece .model, tokenizer.json, a Hugging Face name or folder, or `bytes`"
 
 
 def choose_tokenizer(name: str, model_vocabulary: int | None, vocab: str = FM9G_VOCAB) -> str:
-    """`name` is tokenizer_path. The old 8B trainer read `vocab` in its place, so that is a candidate too."""
+    """The tokenizer that a launch means, for `load_tokenizer`. Raises if there is none, or if it is in doubt.
+
+    `name` is tokenizer_path. The old 8B trainer read `vocab` in its place, so that is a candidate too.
+    """
     if name == BYTES or is_hub_name(name):
         candidates = [name]
     else:
-        candidates = [_within(path) for path in dict.fromkeys([name, vocab]) if os.path.exists(path)]
+        candidates = [_file_or_folder(path) for path in dict.fromkeys([name, vocab]) if os.path.exists(path)]
     if not candidates:
+        places = name if name == vocab else f"{name} or {vocab}"
         raise InputError(
-            f"There is no tokenizer at {name}" + (f" or {vocab}." if name != vocab else "."),
-            f"Put one there, or name it with --tokenizer_path: {KINDS}.",
+            f"There is no tokenizer at {places}.", f"Put one there, or name it with --tokenizer_path: {KINDS}."
         )
     sizes = {path: tokenizer_size(path) for path in candidates}
-    fitting = [path for path in candidates if sizes[path] == model_vocabulary]
-    named = name != SPECS["tokenizer_path"].default
-    if not fitting and ((len(candidates) > 1 and not named) or (named and candidates == [vocab] != [name])):
-        found = " and ".join(f"{path} has {size} ids" for path, size in sizes.items())
-        problem = f"{found}, but the model has {model_vocabulary}"
-        raise InputError(f"{problem}{f'; {name} does not exist' * named}.", "Name one with --tokenizer_path.")
-    chosen = (fitting or candidates)[0]
-    check_vocabulary(chosen, sizes[chosen], model_vocabulary)
-    return chosen
+    for path in candidates:
+        if sizes[path] == model_vocabulary:
+            return path
+
+    # None has the model's size. A smaller one will do, since vocabularies are often padded, if it is clearly meant.
+    found = " and ".join(f"{path} has {size} ids" for path, size in sizes.items())
+    mismatch = f"{found}, but the model has {model_vocabulary}"
+    hint = "Name one with --tokenizer_path."
+    is_default = name == SPECS["tokenizer_path"].default
+    if is_default and len(candidates) > 1:
+        raise InputError(f"{mismatch}.", hint)
+    if not is_default and name != vocab and candidates == [vocab]:
+        raise InputError(f"{mismatch}; {name} does not exist.", hint)
+    check_vocabulary(candidates[0], sizes[candidates[0]], model_vocabulary)
+    return candidates[0]
 
 
 def check_vocabulary(name: str, size: int | None, model_vocabulary: int | None) -> None:
+    """Raise if the tokenizer has ids that the model lacks. A size that is not known passes."""
     if size and model_vocabulary and size > model_vocabulary:
         raise InputError(
             f"The tokenizer {name} has {size} ids, but the model's vocab_size is {model_vocabulary}.",
@@ -44,19 +55,24 @@ def check_vocabulary(name: str, size: int | None, model_vocabulary: int | None) 
         )
 
 
-def _within(path: str) -> str:
+def _file_or_folder(path: str) -> str:
     """A Hugging Face folder stays one; any other folder stands for the tokenizer file in it."""
-    folder = path if os.path.isdir(path) else os.path.dirname(path) or "."
-    describable = os.path.isdir(path) or os.path.basename(path) == "tokenizer.json"
-    if describable and os.path.isfile(os.path.join(folder, "tokenizer_config.json")):
-        return folder
     if not os.path.isdir(path):
+        folder = os.path.dirname(path) or "."
+        is_hugging_face = os.path.basename(path) == "tokenizer.json" and _has_config(folder)
+        return folder if is_hugging_face else path
+    if _has_config(path):
         return path
     files = [os.path.join(path, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json")]
     found = next(filter(os.path.isfile, files), None)
     if not found:
         raise InputError(f"{path} holds no tokenizer.", f"Name one with --tokenizer_path: {KINDS}.")
+    # A vocab.json is nothing without the merges beside it.
     return path if found.endswith("vocab.json") else found
+
+
+def _has_config(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, "tokenizer_config.json"))
 
 
 def tokenizer_size(name: str) -> int | None:
@@ -84,20 +100,29 @@ def tokenizer_size(name: str) -> int | None:
 
 
 def read_vocab(path: Path) -> list[str]:
-    """FM9G's vocab.txt: a JSON string a line."""
-    hint = "FM9G's vocab.txt is UTF-8, with one JSON string a line. For another kind, name its Hugging Face folder."
+    """FM9G's vocab.txt: one JSON string per line."""
+    hint = "FM9G's vocab.txt is UTF-8, with one JSON string per line. For another kind, name its Hugging Face folder."
     try:
         lines = path.read_bytes().decode("utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}", hint) from None
     tokens = []
     for number, line in enumerate(lines, 1):
-        if line := line.strip():
-            try:
-                token, end = json.decoder.scanstring(line, 1, False)  # type: ignore[attr-defined]
-            except ValueError:
-                end = 0
-            if line[0] != '"' or end != len(line):
-                raise InputError(f"{path}:{number} is not a JSON string.", hint)
-            tokens.append(token)
+        if not line.strip():
+            continue
+        token = _json_string(line.strip())
+        if token is None:
+            raise InputError(f"{path}:{number} is not a JSON string.", hint)
+        tokens.append(token)
     return tokens
+
+
+def _json_string(text: str) -> str | None:
+    if not text.startswith('"'):
+        return None
+    try:
+        # Several times as fast as json.loads, and a dry run reads a hundred thousand of these.
+        token, end = json.decoder.scanstring(text, 1, False)  # type: ignore[attr-defined]
+    except ValueError:
+        return None
+    return token if end == len(text) else None

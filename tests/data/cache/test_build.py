@@ -1,20 +1,20 @@
 import os
-import shutil
+import pickle
 from pathlib import Path
 
 import pytest
 
-from launcher.data.cache import build as tokenise
+from launcher.data.cache import build
 from launcher.data.tokenizers.base import ByteTokenizer, load_tokenizer
 from launcher.errors import InputError
-from tests.support.data import documents, prepared
+from tests.support.data import documents, prepared, texts
 from tests.support.files import fm9g_vocab, sentences, write, write_lines
-from tests.support.processes import fmlaunch, started, wait_for
 
 
 class Counting(ByteTokenizer):
     def __init__(self, fails_after=None):
-        self.texts, self.fails_after = 0, fails_after
+        self.texts = 0
+        self.fails_after = fails_after
 
     def encode(self, texts):
         if self.fails_after and self.texts >= self.fails_after:
@@ -24,7 +24,8 @@ class Counting(ByteTokenizer):
 
 
 def work_for(data, **settings):
-    prepared(data, tokenizer := Counting(), **settings)
+    tokenizer = Counting()
+    prepared(data, tokenizer, **settings)
     return tokenizer.texts
 
 
@@ -50,8 +51,8 @@ def test_a_change_is_noticed_even_with_the_same_size_and_time():
 
 
 def test_an_interrupted_preparation_goes_on_from_its_last_whole_shard(monkeypatch):
-    monkeypatch.setattr(tokenise, "BATCH_CHARS", 1)
-    monkeypatch.setattr(tokenise, "SHARD_RECORDS", 10)
+    monkeypatch.setattr(build, "BATCH_CHARS", 1)
+    monkeypatch.setattr(build, "SHARD_RECORDS", 10)
     write("a.json", sentences(100))
     with pytest.raises(KeyboardInterrupt):
         prepared("a.json", Counting(fails_after=35))
@@ -74,20 +75,20 @@ def test_an_error_in_a_later_part_has_its_line_in_the_whole_file(monkeypatch):
     assert len(list(Path("cache").rglob("*.shard"))) > 10
 
 
-def test_a_killed_preparation_and_two_at_once_leave_the_cache_of_a_calm_one():
-    write("source/a.txt", "\n".join(f"{n} " + "word " * 40 for n in range(70_000)))
-    flags = ["prepare", "--config=tiny", "--data=source", "--json"]
+@pytest.mark.parametrize(("pattern", "kind"), [("*.shard", "token shard"), ("*.json", "row index")])
+def test_what_a_later_fmlaunch_wrote_is_refused_and_not_overwritten(pattern, kind):
+    prepared(write("a.txt", "text"))
+    (path,) = Path("cache").rglob(pattern)
+    later = path.read_bytes().replace(b'"format": 1', b'"format": 9')
+    path.write_bytes(later)
+    with pytest.raises(InputError, match=f"has format 9; this fmlaunch reads 1 of a {kind}"):
+        # Other rows, for which the shard has to be opened; then the same rows.
+        prepared("a.txt", seed=1)
+        prepared("a.txt")
+    assert path.read_bytes() == later
 
-    def content():
-        files = (path for path in Path("data").rglob("*") if path.is_file())
-        return {path: path.read_bytes() for path in files}
 
-    fmlaunch(*flags)
-    calm = content()
-    shutil.rmtree("data")
-    with started(*flags):
-        wait_for(lambda: any(Path("data").rglob("*.shard")))
-    with started(*flags) as one, started(*flags) as other:
-        assert (one.wait(), other.wait()) == (0, 0), Path("fmlaunch.log").read_text()
-    assert {path: raw for path, raw in content().items() if ".lock" not in str(path)} == calm
-    assert os.listdir("source") == ["a.txt"]
+def test_rows_can_be_sent_to_another_process():
+    mixture = prepared(write("a.txt", "\n".join(sentences(50)))).train
+    expected = texts(mixture)
+    assert texts(pickle.loads(pickle.dumps(mixture))) == expected

@@ -1,0 +1,85 @@
+"""Asking the cache for the rows of some files, and building what it lacks."""
+
+import functools
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.data.cache.build import TokeniseTask, TokenRecipe
+from launcher.data.cache.index import RowLayout, RowSummary, build_rows, whole_summary
+from launcher.data.cache.keys import row_key
+from launcher.data.cache.workers import WAIT_S, OnProgress, exclusively, run_tasks
+from launcher.data.sources.readers import split_file
+from launcher.data.tokenizers.base import Tokenizer
+from launcher.errors import LaunchError
+from launcher.formats import TOKEN_CACHE
+
+# Another node's last shard may take a moment to show on a network file system.
+SHARD_SHOWS_WITHIN_S = 120
+
+
+@dataclass(frozen=True)
+class RowRequest:
+    recipe: TokenRecipe
+    token_keys: dict[str, str]
+    """By the path of each file."""
+    layout: RowLayout
+    cache_dir: str
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.cache_dir, f"v{TOKEN_CACHE.version}")
+
+    @functools.cached_property
+    def prefix(self) -> Path:
+        """The path of the index's files, without their endings."""
+        return self.folder / "rows" / row_key(self.token_keys.values(), self.layout)
+
+    @functools.cached_property
+    def tasks(self) -> list[TokeniseTask]:
+        """This reads the start of every file, so ask only if the rows are missing."""
+        return [
+            TokeniseTask(part, self.recipe, self.folder / "tokens" / key[:2] / f"{key}-{part.start}-{part.end}")
+            for path, key in self.token_keys.items()
+            for part in split_file(path, self.recipe.source)
+        ]
+
+    def is_built(self) -> bool:
+        return whole_summary(self.prefix) is not None
+
+    @functools.cached_property
+    def summary(self) -> RowSummary:
+        """Of rows that have been built."""
+        summary = whole_summary(self.prefix)
+        if summary is None:
+            raise LaunchError(f"Files vanished from {self.folder}.", "Launch again; they will be rebuilt.")
+        return summary
+
+
+def build_missing(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
+    """Return once the cache has the rows of every request. Any number of processes may call this at once."""
+    missing = [request for request in requests if not request.is_built()]
+    if not missing:
+        return
+    on_progress(0)
+    # Training and evaluation rows may come from the same shards.
+    tasks = {task.prefix: task for request in missing for task in request.tasks}
+    run_tasks(list(tasks.values()), tokenizer, on_progress)
+    while missing:
+        for request in missing:
+            exclusively(request.prefix, functools.partial(_build_index, request, on_progress))
+        missing = [request for request in missing if not request.is_built()]
+        if missing:
+            on_progress(1)
+            time.sleep(WAIT_S)
+
+
+def _build_index(request: RowRequest, on_progress: OnProgress) -> None:
+    deadline = time.monotonic() + SHARD_SHOWS_WITHIN_S
+    while not all(task.is_done() for task in request.tasks):
+        if time.monotonic() > deadline:
+            raise LaunchError(f"Shards vanished from {request.folder} while it was built.", "Launch again.")
+        time.sleep(WAIT_S)
+    if not request.is_built():
+        shards = [shard for task in request.tasks for shard in task.whole_shards()]
+        build_rows(request.prefix, shards, request.layout, on_chunk=lambda: on_progress(1))

@@ -1,0 +1,67 @@
+"""Compressed files. A file is taken as compressed by its first bytes, whatever its name says."""
+
+import contextlib
+import lzma
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from launcher.errors import InputError, first_line
+
+COMPRESSED_ENDINGS = (".gz", ".bz2", ".zst", ".zstd", ".xz")
+# By the name that pyarrow has for each codec.
+SIGNATURES = {
+    "gzip": (b"\x1f\x8b",),
+    # "BZh" could begin a text, so the mark of the first block, or of the end, has to follow.
+    "bz2": tuple(b"BZh%d%s" % (level, mark) for level in range(1, 10) for mark in (b"1AY&SY", b"\x17rE8P")),
+    # pzstd begins with a frame that holds no data.
+    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),
+    "xz": (b"\xfd7zXZ\0",),
+}
+SIGNATURE_BYTES = 10
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Turn a failure to read, unpack or decode the file into an error that names it."""
+    try:
+        yield
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}", "Is it damaged, or cut short?") from None
+
+
+def detect_compression(path: str) -> str | None:
+    """The file's codec, or None if it is not compressed."""
+    with reading(path), open(path, "rb") as file:
+        start = file.read(SIGNATURE_BYTES)
+    return next((codec for codec, signatures in SIGNATURES.items() if start.startswith(signatures)), None)
+
+
+@contextlib.contextmanager
+def open_unpacked(path: str, codec: str | None) -> Iterator[IO[bytes]]:
+    """The file's content. If it is compressed, it can only be read from start to end."""
+    with reading(path), open(path, "rb") as file:
+        if codec is None:
+            yield file
+        elif codec == "xz":  # pyarrow has no such codec.
+            with lzma.open(file) as stream:
+                yield stream
+        else:
+            import pyarrow
+
+            with pyarrow.CompressedInputStream(file, codec) as stream:
+                yield stream
+
+
+@contextlib.contextmanager
+def open_seekable(path: str, codec: str | None) -> Iterator[IO[bytes]]:
+    """The file's content, for a reader that jumps about. A compressed file is unpacked into a temporary one."""
+    with open_unpacked(path, codec) as content:
+        if codec is None:
+            yield content
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(content, copy)
+            copy.seek(0)
+            yield copy

@@ -1,0 +1,98 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from launcher.data.report import losses_in_brief
+from launcher.errors import InputError
+from tests.support.data import documents, prepared, texts
+from tests.support.files import write
+
+LEGACY = {
+    "cp1252": "Größe und Maß für Bäume, die über Straßen wachsen",
+    "gb18030": "今天天气很好，我们一起去公园散步吧",
+    "cp949": "오늘은 날씨가 좋아서 공원에 갑니다",
+    "cp932": "今日は天気がいいので、公園を散歩します",
+    "euc_jis_2004": "今日は天気がいいので、公園を散歩します",
+    "big5hkscs": "今天天氣很好，我們一起去公園散步吧",
+}
+RUSSIAN = "обучение на данных"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_unicode_is_read_in_silence_wherever_the_sample_ends(encoding, monkeypatch):
+    line = "plain words, größe, 数据 😀"
+    for sample_bytes in range(200, 240, 4):
+        monkeypatch.setattr("launcher.data.sources.readers.SAMPLE_BYTES", sample_bytes)
+        data = prepared(write(f"{sample_bytes}.txt", (f"{line}\r\n" * 9).encode(encoding)), packing=False)
+        assert (texts(data.train), data.notes) == ([f"<s>[{line}</s>]"] * 9, [])
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_a_legacy_encoding_is_read_in_parts_with_one_warning_that_outlasts_the_tokenising(encoding, monkeypatch):
+    monkeypatch.setattr("launcher.data.sources.parts.SMALLEST_PART", 100)
+    text = "title\n" + "".join(f"{LEGACY[encoding]} {n}\n" for n in range(12))
+    first = prepared(write("a.txt", text.encode(encoding)))
+    assert len(list(Path("cache").rglob("*.shard"))) > 2
+    assert texts(first.train) == documents(write("b.txt", text))
+    (warning,) = first.notes
+    assert all(words in warning for words in ("a.txt", encoding, "line 2", LEGACY[encoding], "--data_encoding"))
+    assert losses_in_brief(prepared("a.txt")) == [warning]
+    assert prepared("a.txt", max_length=64, eval_share=0.5).notes == [warning]
+    assert prepared("b.txt", eval_data="a.txt").notes == [warning]
+    assert prepared("a.txt", data_encoding=encoding).notes == []
+
+
+def test_an_encoding_that_is_not_detected_is_never_misread_silently(fm):
+    flags = ["prepare", "--config=tiny", "--data", write("a.txt", RUSSIAN.encode("cp1251"))]
+    assert "--data_encoding" in fm(*flags).out
+    assert "--data_encoding" in fm(*flags, "--json").json["notes"][0]
+    named = fm(*flags, "--data_encoding=cp1251", "--json").json
+    assert (named["first_row"], named["notes"]) == (f"<s>⟦{RUSSIAN}</s>⟧", [])
+
+
+def test_one_bad_byte_in_utf_8_gets_a_warning_and_spoils_one_record_once_the_encoding_is_named():
+    write("a.jsonl", '{"text": "äöü"}\n'.encode() + b'{"text": "\xff"}\n')
+    (warning,) = prepared("a.jsonl").notes
+    assert all(words in warning for words in ("cp1252", "Ã¤Ã¶Ã¼", "--data_encoding"))
+    with pytest.raises(InputError, match=r"a\.jsonl:2: text is not valid"):
+        prepared("a.jsonl", data_encoding="utf-8")
+    assert documents("a.jsonl", data_encoding="utf-8", max_bad_records=1) == ["<s>[äöü</s>]"]
+
+
+def test_what_looks_binary_is_refused_until_its_encoding_is_named():
+    write("a.txt", "\x1b[31mred\x1b[0m")
+    with pytest.raises(InputError, match=r"(?s)a\.txt is not a text file.*--data_encoding"):
+        prepared("a.txt")
+    assert documents("a.txt", data_encoding="utf-8") == ["<s>[\x1b[31mred\x1b[0m</s>]"]
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64"])
+def test_a_name_that_is_no_encoding(name):
+    with pytest.raises(InputError, match=f"data_encoding cannot be '{name}'"):
+        prepared(write("a.txt", "text"), data_encoding=name)
+
+
+def test_ascii_that_declares_a_charset_gets_a_warning_only_if_more_may_follow(monkeypatch):
+    text = "# -*- coding: cp1252 -*-\nprint(1)\n"
+    assert prepared(write("a.txt", text)).notes == []
+    monkeypatch.setattr("launcher.data.sources.parts.GUESS_SHOWN_WITHIN_CHARS", 30)
+    assert "b.txt is read as cp1252" in prepared(write("b.txt", text)).notes[0]
+
+
+def test_the_warnings_about_many_files_are_cut_short():
+    for number in range(13):
+        write(f"set/{number}.txt", LEGACY["cp1252"].encode("cp1252"))
+    notes = prepared("set").notes
+    assert (len(notes), notes[-1]) == (11, "3 more files are not read as UTF-8; see --data_encoding.")
+
+
+def test_a_cache_that_does_not_say_how_it_was_read_still_gets_a_warning(capfd):
+    prepared(write("a.txt", LEGACY["gb18030"].encode("gb18030")))
+    (path,) = Path("cache").rglob("*.json")
+    stored = json.loads(path.read_text())
+    del stored["encoding_guesses"]
+    write(path, stored)
+    prepared("a.txt")
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert all(words in warning for words in (LEGACY["gb18030"], "cached tokens", "--data_encoding"))
