@@ -1,7 +1,6 @@
 """Preparing and reading data. Run as a script, it is one of the peers."""
 
 import importlib.util
-import itertools
 import json
 import os
 import shutil
@@ -15,16 +14,15 @@ DOCUMENT_CHARS = 2000
 
 
 def write_corpus(path, size):
+    """About `size` bytes of distinct documents of varied lengths. Returns the text that they are cut from."""
     from benchmarks import harness
 
     text = harness.standard_library_text(4_000_000)
     with open(path, "w") as file:
         for number in range(size // DOCUMENT_CHARS):
             start = number * 1237 % (len(text) - 2 * DOCUMENT_CHARS)
-            file.write(
-                json.dumps({"text": f"{number} {text[start : start + 100 + number * 7 % (2 * DOCUMENT_CHARS - 200)]}"})
-                + "\n"
-            )
+            length = 100 + number * 7 % (2 * DOCUMENT_CHARS - 200)
+            file.write(json.dumps({"text": f"{number} {text[start : start + length]}"}) + "\n")
     return text
 
 
@@ -54,11 +52,18 @@ def run(options):
             harness.run([sys.executable, "-m", "benchmarks.data", name], {"PYTHONPATH": str(harness.HERE.parent)}).out
         )
 
-    peers = {"bare": lambda: peer("bare")} | (
-        {"mapped": lambda: peer("mapped")} if importlib.util.find_spec("datasets") else {}
-    )
-    runs = in_turn(options.repeats, small=lambda: prepare("small.jsonl"), large=lambda: prepare("large.jsonl"), **peers)
-    rates = {name: [CORPUS_BYTES / 1e6 / getattr(one, "seconds", one) for one in runs[name]] for name in runs}
+    sides = {
+        "small": lambda: prepare("small.jsonl"),
+        "large": lambda: prepare("large.jsonl"),
+        "bare": lambda: peer("bare"),
+    }
+    if importlib.util.find_spec("datasets"):
+        sides["mapped"] = lambda: peer("mapped")
+    runs = in_turn(options.repeats, **sides)
+    rates = {
+        name: [CORPUS_BYTES / 1e6 / seconds for seconds in runs[name]] for name in ("bare", "mapped") if name in runs
+    }
+    rates["large"] = [CORPUS_BYTES / 1e6 / one.seconds for one in runs["large"]]
     report("The whole of `prepare`, against the bare tokenizer", rates["large"], rates["bare"], "MB/s", at_least=0.8)
     if "mapped" in rates:
         report("The same, against datasets.map", rates["large"], rates["mapped"], "MB/s", at_least=1)
@@ -82,12 +87,13 @@ def bare():
 
 
 def mapped():
-    """Loading and mapping, with a process a core. Its imports are not counted."""
+    """Loading and mapping, with a process per core. Its imports are not counted."""
     os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
     import datasets
 
     shutil.rmtree("arrow", ignore_errors=True)
-    began, tokenizer = time.perf_counter(), Tokenizer.from_file("tokenizer.json")
+    began = time.perf_counter()
+    tokenizer = Tokenizer.from_file("tokenizer.json")
 
     def encode(batch):
         return {"input_ids": [one.ids for one in tokenizer.encode_batch_fast(batch["text"], add_special_tokens=False)]}
@@ -98,22 +104,21 @@ def mapped():
 
 
 def read():
+    """Seconds to the first row of a built cache and then to a far one, and the tokens per second after that."""
     from launcher.config.job import JobPaths, TrainJob
     from launcher.data.prepare import DataConfig, prepare_data
     from launcher.data.tokenizers.base import load_tokenizer
 
-    began, train = (
-        time.perf_counter(),
-        TrainJob.from_values({"data": "large.jsonl", "max_length": 2048}, JobPaths(cache_dir="data/cache")),
-    )
-    rows = prepare_data(DataConfig.of(train), load_tokenizer("tokenizer.json")).train
-    times = [began]
-    for start in (0, 100_000_000):
-        rows.batch(start, 1)
-        times.append(time.perf_counter())
+    began = time.perf_counter()
+    job = TrainJob.from_values({"data": "large.jsonl", "max_length": 2048}, JobPaths(cache_dir="data/cache"))
+    rows = prepare_data(DataConfig.of(job), load_tokenizer("tokenizer.json")).train
+    rows.batch(0, 1)
+    after_first = time.perf_counter()
+    rows.batch(100_000_000, 1)
+    after_far = time.perf_counter()
     tokens = sum(len(rows.batch(start, 4).inputs) for start in range(0, 20_000, 4))
-    first, far = (later - earlier for earlier, later in itertools.pairwise(times))
-    return {"first": first, "far": far, "rate": tokens / (time.perf_counter() - times[-1])}
+    rate = tokens / (time.perf_counter() - after_far)
+    return {"first": after_first - began, "far": after_far - after_first, "rate": rate}
 
 
 if __name__ == "__main__":
