@@ -9,7 +9,7 @@ import subprocess
 import psutil
 
 from benchmarks.harness import FMLAUNCH, report, spread
-from launcher.supervisor.faults import FAULTS, KILL_RANK
+from launcher.supervisor.faults import Fault
 
 COUNT = 50
 
@@ -31,8 +31,8 @@ def run(options):
         f"{sum(not fault['checkpoint_whole'] for fault in recovered)} damaged latest checkpoints; "
         f"largest difference in loss {drill['largest_difference']}; the run {drill['state']}"
     )
-    times = {kind: [fault["recovery_s"] for fault in recovered if fault["fault"] == kind] for kind in FAULTS}
+    times = {kind: [fault["recovery_s"] for fault in recovered if fault["fault"] == kind] for kind in Fault}
     for kind, seconds in times.items():
-        print(f"  {kind}: {spread(seconds, 1) if seconds else 'no'} s to the next update")
-    cold = [drill["cold_start_s"]] * len(times[KILL_RANK])
-    report("From a kill to the next update, against a cold start", times[KILL_RANK], cold, "s", at_most=1.2)
+        print(f"  {kind}: {spread(seconds, 1) if seconds else 'no'} s to the next step")
+    cold = [drill["cold_start_s"]] * len(times[Fault.KILL_RANK])
+    report("From a kill to the next step, against a cold start", times[Fault.KILL_RANK], cold, "s", at_most=1.2)

@@ -123,7 +123,7 @@ def append_line(path: Path, content: Mapping[str, object], format: Format = TEMP
 
 def read_lines(path: Path, format: Format = TEMP, last_bytes: int | None = None) -> Iterator[JsonObject]:
     """The whole lines of a JSON Lines file, or of its end."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         if last_bytes:
             file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes))
         for line in file:

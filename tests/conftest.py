@@ -91,13 +91,15 @@ def gpus(nvml_library, monkeypatch):
 
 @pytest.fixture(scope="session")
 def hub_model():
-    """Fetches a model's files, or skips the test where there is no way to the hub."""
+    """Fetches a model's files, or skips the test where there is no way to the hub. CI must have one."""
     from huggingface_hub import snapshot_download
 
     def fetch(name, patterns=("*.json", "*.safetensors")):
         try:
             snapshot_download(name, allow_patterns=list(patterns))
         except Exception as error:
+            if os.environ.get("CI"):
+                raise
             pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
         return name
 

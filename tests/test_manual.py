@@ -13,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.data.tokenizers.base import ByteTokenizer
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.storage import read_json
 from tests.support import reference
 from tests.support.files import ROOT, fm9g_vocab, pairs, sentences, write, write_lines
 from tests.support.processes import wait_for
@@ -33,7 +32,7 @@ def shell(block, **options):
 
 def run(block):
     process = shell(block)
-    output = process.communicate()[0]
+    output = process.communicate(timeout=240)[0]
     assert process.returncode == 0
     return output
 
@@ -127,9 +126,9 @@ def test_an_fm9g_folder():
 def test_a_trainer_script_stops_with_a_save_and_goes_on(base_model, fm):
     shutil.copy(ROOT / "docs/examples/trainer_script.py", ".")
     process = shell(recipe("trainer_script").replace("--steps 200", "--steps 100000"))
-    wait_for(lambda: read_json(paths("own").progress))
+    wait_for(paths("own").progress.exists)
     assert fm("stop", "own").status == 0
-    assert process.wait() == 75
+    assert process.wait(60) == 75
     step = fm("status", "own", "--json").json["step"]
     assert (paths("own").checkpoints / f"checkpoint-{step}" / "optimizer.pt").is_file()
     run(recipe("trainer_script").replace("--steps 200", f"--steps {step + 5}"))

@@ -2,50 +2,97 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from launcher.storage import Json
+from launcher.runs.link_report import RankReport
+from launcher.storage import Record
+from launcher.strenum import StrEnum
 from launcher.units import GIB, size
 
-OK, WARNING, FAILED = "ok", "warning", "failed"
 OPEN_FILES_WANTED = 4096
 SLOW_LINK_SHARE = 0.5
+HOSTS_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class Finding:
+class CheckResult(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+class HealthCheck(Record):
     check: str
-    result: str
+    result: CheckResult
     detail: str
 
 
-def judge_ranks(ranks: list[Json]) -> Iterator[Finding]:
-    def finding(check: str, unwell: list[Json], severity: str, fault: str, fine: str) -> Finding:
-        hosts = ", ".join(list(dict.fromkeys(rank["host"] for rank in unwell))[:8])
-        return Finding(check, severity, f"{hosts}: {fault}") if unwell else Finding(check, OK, fine)
+def judge_ranks(ranks: list[RankReport]) -> Iterator[HealthCheck]:
+    yield from _judge_nodes(ranks)
+    yield from _judge_links(ranks)
 
-    usual = statistics.mode((rank["torch"], rank["device"]) for rank in ranks)
-    odd = [rank for rank in ranks if (rank["torch"], rank["device"]) != usual]
-    running = f"torch {usual[0]} on {usual[1]}"
-    yield finding("torch", odd, WARNING, f"not {running}, as the others", f"{running} works")
-    blind = [rank for rank in ranks if not rank["sees_run"]]
-    yield finding("work folder", blind, FAILED, "it is not shared; choose another --work_dir", "all nodes see it")
+
+def _check(
+    name: str, unwell: list[RankReport], fault: str, fine: str, severity: CheckResult = CheckResult.WARNING
+) -> HealthCheck:
+    if not unwell:
+        return HealthCheck(check=name, result=CheckResult.OK, detail=fine)
+    hosts = list(dict.fromkeys(rank.host for rank in unwell))[:HOSTS_SHOWN]
+    return HealthCheck(check=name, result=severity, detail=f"{', '.join(hosts)}: {fault}")
+
+
+def _judge_nodes(ranks: list[RankReport]) -> Iterator[HealthCheck]:
+    version, device = statistics.mode((rank.torch, rank.device) for rank in ranks)
+    yield _check(
+        "torch",
+        [rank for rank in ranks if (rank.torch, rank.device) != (version, device)],
+        fault=f"not torch {version} on {device}, as the others",
+        fine=f"torch {version} on {device} works",
+    )
+    yield _check(
+        "work folder",
+        [rank for rank in ranks if not rank.sees_run],
+        fault="it is not shared; choose another --work_dir",
+        fine="all nodes see it",
+        severity=CheckResult.FAILED,
+    )
     # NCCL passes data between a node's ranks through /dev/shm, which Docker limits to 64 MiB.
-    cramped = [rank for rank in ranks if rank["on_gpu"] and rank["shared_memory"] < GIB]
-    smallest = size(min(rank["shared_memory"] for rank in ranks))
-    yield finding("/dev/shm", cramped, WARNING, f"only {smallest}; give the container --shm-size 8g", smallest)
-    few = [rank for rank in ranks if 0 <= rank["open_files"] < OPEN_FILES_WANTED]
-    fewest = min(rank["open_files"] for rank in ranks)
-    yield finding("open files", few, WARNING, f"only {fewest}; put `ulimit -n 65536` in --setup", str(fewest))
-    unpinned = [rank for rank in ranks if rank["infiniband"] and 0 <= rank["locked_memory"] < GIB]
-    fault = "InfiniBand needs `ulimit -l unlimited`"
-    yield finding("locked memory", unpinned, WARNING, fault, "unlimited, or there is no InfiniBand")
+    smallest = size(min(rank.shared_memory for rank in ranks))
+    yield _check(
+        "/dev/shm",
+        [rank for rank in ranks if rank.on_gpu and rank.shared_memory < GIB],
+        fault=f"only {smallest}; give the container --shm-size 8g",
+        fine=smallest,
+    )
+    fewest = min(rank.open_files for rank in ranks)
+    yield _check(
+        "open files",
+        [rank for rank in ranks if 0 <= rank.open_files < OPEN_FILES_WANTED],
+        fault=f"only {fewest}; put `ulimit -n 65536` in --setup",
+        fine=str(fewest),
+    )
+    yield _check(
+        "locked memory",
+        [rank for rank in ranks if rank.infiniband and 0 <= rank.locked_memory < GIB],
+        fault="InfiniBand needs `ulimit -l unlimited`",
+        fine="unlimited, or there is no InfiniBand",
+    )
 
-    wrong = [rank for rank in ranks if None in (rank["rate"], *rank["neighbours"])]
-    rate = min(rank["rate"] or 0 for rank in ranks)
-    fine = f"{len(ranks)} ranks, bus bandwidth {rate / 1e9:.2f} GB/s" if len(ranks) > 1 else "one rank, so no link"
-    yield finding("all-reduce", wrong, FAILED, "the sum came out wrong; have it checked", fine)
-    if ranks[0]["neighbours"] and not wrong:
-        best = max(max(rank["neighbours"]) for rank in ranks)
-        slow = [rank for rank in ranks if max(rank["neighbours"]) < SLOW_LINK_SHARE * best]
-        yield finding("links", slow, WARNING, "slow with both neighbours; try --exclude", "no node stands out")
+
+def _judge_links(ranks: list[RankReport]) -> Iterator[HealthCheck]:
+    wrong = [rank for rank in ranks if None in (rank.rate, *rank.neighbours)]
+    rate = min(rank.rate or 0 for rank in ranks)
+    yield _check(
+        "all-reduce",
+        wrong,
+        fault="the sum came out wrong; have it checked",
+        fine=f"{len(ranks)} ranks, bus bandwidth {rate / 1e9:.2f} GB/s" if len(ranks) > 1 else "one rank, so no link",
+        severity=CheckResult.FAILED,
+    )
+    if wrong or not ranks[0].neighbours:
+        return
+    best_rates = [max(rate or 0 for rate in rank.neighbours) for rank in ranks]
+    yield _check(
+        "links",
+        [rank for rank, best in zip(ranks, best_rates, strict=True) if best < SLOW_LINK_SHARE * max(best_rates)],
+        fault="slow with both neighbours; try --exclude",
+        fine="no node stands out",
+    )

@@ -1,1 +1,1 @@
-"""Thin commands, and how their results are shown."""
+"""The commands: their options, and how their results are shown. The work is done in `launcher.api`."""

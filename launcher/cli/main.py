@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -11,18 +12,31 @@ from click.shell_completion import CompletionItem
 
 import launcher
 from launcher import console
-from launcher.console import say
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, LaunchError, closest
 
-# Name, and the module of launcher.cli that has it.
+logger = logging.getLogger(__name__)
+
+# Name, and the module of launcher.cli that has NAME_command.
 COMMANDS = {
-    **dict.fromkeys(["run", "resume"], "run"),
+    "run": "run",
+    "resume": "run",
     "status": "status",
-    **dict.fromkeys(["logs", "stop"], "control"),
-    **{name: name for name in ["plan", "doctor", "sweep", "drill", "init"]},
-    **dict.fromkeys(["prepare", "lr"], "data"),
-    **dict.fromkeys(["export", "generate", "eval"], "model"),
-    **dict.fromkeys(["node", "probe", "detached"], "node"),
+    "logs": "control",
+    "stop": "control",
+    "plan": "plan",
+    "doctor": "doctor",
+    "sweep": "sweep",
+    "drill": "drill",
+    "init": "init",
+    "prepare": "data",
+    "lr": "data",
+    "export": "model",
+    "generate": "model",
+    "eval": "model",
+    "node": "hidden",
+    "probe": "hidden",
+    "detached": "hidden",
+    "pool": "hidden",
 }
 
 
@@ -32,10 +46,13 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
-            return getattr(importlib.import_module(f"launcher.cli.{COMMANDS[cmd_name]}"), f"{cmd_name}_command")  # type: ignore[no-any-return]
+            module = importlib.import_module(f"launcher.cli.{COMMANDS[cmd_name]}")
+            command: click.Command = getattr(module, f"{cmd_name}_command")
+            return command
         if ctx.resilient_parsing:
             return None
-        near = "run" if cmd_name in ("train", "launch", "submit") else closest(cmd_name, COMMANDS)
+        public = [name for name, module in COMMANDS.items() if module != "hidden"]
+        near = "run" if cmd_name in ("train", "launch", "submit") else closest(cmd_name, public)
         hint = f"Did you mean {near}?" if near else f"For a config, write --config {cmd_name}."
         raise click.UsageError(f"No command {cmd_name!r}. {hint}", ctx)
 
@@ -44,13 +61,15 @@ class Commands(click.Group):
         return super().parse_args(ctx, ["run", *args] if launches else args)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        if run := self.get_command(ctx, "run"):
+        run = self.get_command(ctx, "run")
+        if run:
             run.format_options(click.Context(run, ctx), formatter)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         run = self.get_command(ctx, "run")
-        flags = run.shell_complete(click.Context(run), incomplete) if run else []
-        return flags if incomplete.startswith("-") else super().shell_complete(ctx, incomplete)
+        if run and incomplete.startswith("-"):
+            return run.shell_complete(click.Context(run), incomplete)
+        return super().shell_complete(ctx, incomplete)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -65,27 +84,27 @@ def fmlaunch() -> None:
 
 
 def invoke(args: list[str]) -> int:
+    """Runs a command line, and returns its exit status. What the user can act on is shown with no traceback."""
     with console.attached():
-        return _invoke(args)
-
-
-def _invoke(args: list[str]) -> int:
-    try:
-        return int(fmlaunch.main(args, "fmlaunch", standalone_mode=False) or 0)
-    except LaunchError as error:
-        say(f"error: {error}")
-        return error.exit_status
-    except click.exceptions.NoArgsIsHelpError as error:
-        say(error.format_message())
-        return EXIT_BAD_INPUT
-    except click.UsageError as error:
-        say(f"error: {error.format_message()}\n  See {error.ctx.command_path if error.ctx else 'fmlaunch'} --help.")
-        return EXIT_BAD_INPUT
-    except click.Abort:
-        return 128 + signal.SIGINT
-    except OSError as error:
-        say(f"error: {f'{error.filename}: ' * bool(error.filename)}{error.strerror or error}")
-        return EXIT_FAILED
+        try:
+            return int(fmlaunch.main(args, "fmlaunch", standalone_mode=False) or 0)
+        except LaunchError as error:
+            logger.error(str(error))
+            return error.exit_status
+        except click.exceptions.NoArgsIsHelpError as error:
+            logger.info(error.format_message())
+            return EXIT_BAD_INPUT
+        except click.UsageError as error:
+            logger.error(
+                f"{error.format_message()}\n  See {error.ctx.command_path if error.ctx else 'fmlaunch'} --help."
+            )
+            return EXIT_BAD_INPUT
+        except click.Abort:
+            return 128 + signal.SIGINT
+        except OSError as error:
+            cause = error.strerror or str(error)
+            logger.error(f"{error.filename}: {cause}" if error.filename else cause)
+            return EXIT_FAILED
 
 
 def main() -> None:
@@ -96,7 +115,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Collecting among the objects of imports, as they are made and again at exit, is a fifth of a dry run.
     gc.set_threshold(200_000)
-    console.attach()
+    console.attach()  # For good: an on_event command may fail after the run has ended.
     status = invoke(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -1,50 +1,36 @@
-"""`fmlaunch export`, `generate` and `eval`. Their work needs torch, and so runs in a subprocess."""
+"""`fmlaunch export`, `generate` and `eval`."""
 
-import json
+import contextlib
+import logging
 import os
-import subprocess
-import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import click
 
-from launcher.cli.options import Command, Flags, json_option, print_json, run_argument, work_dir_option
-from launcher.cli.run import recorded_settings
-from launcher.console import columns, say
-from launcher.errors import EXIT_FAILED, InputError
-from launcher.launch.command import BUNDLED_ENTRY
-from launcher.launch.plan import plan_for_advice
-from launcher.runs.checkpoints import find_checkpoint
-from launcher.runs.manifest import EXPORT_MARK_NAME
-from launcher.storage import Json
+from launcher.api.models import ToolFailed, export_model, run_tool, saved_model
+from launcher.cli.options import Command, Function, json_option, print_json, run_argument, work_dir_option
+from launcher.cli.run import enter_recorded_run
+from launcher.config.launching import Device
+from launcher.config.training import Precision
+from launcher.console import columns
+from launcher.runs.tool_calls import EvalRequest, EvalResult, ExportFormat, GenerateRequest, GenerateResult
+
+logger = logging.getLogger(__name__)
 
 device_option = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
 
 
-def of_a_checkpoint(command: Callable[..., None]) -> Any:
-    step = click.option("--step", type=click.IntRange(0), help="The checkpoint to use. [the latest]")
-    return run_argument()(step(json_option(work_dir_option(command))))
+def of_a_checkpoint(command: Function) -> Function:
+    step_option = click.option("--step", type=click.IntRange(0), help="The checkpoint to use. [the latest]")
+    return run_argument()(step_option(json_option(work_dir_option(command))))
 
 
-def _request(run_id: str, step: int | None, flags: Flags) -> Json:
-    settings = recorded_settings(run_id, {key: value for key, value in flags.items() if value is not None})
-    plan = plan_for_advice(settings.without("scheduler"), os.environ)
-    checkpoint = find_checkpoint(plan.paths.checkpoints, step)
-    return {
-        "checkpoints": str(plan.paths.checkpoints),
-        "step": checkpoint.step,
-        "entry_args": plan.entry_args,
-    }
-
-
-def run_tool(name: str, request: Json, device: str) -> Json:
-    command = [sys.executable, str(BUNDLED_ENTRY), name, json.dumps(request)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"FMLAUNCH_DEVICE": device})
-    if done.returncode:
-        raise click.exceptions.Exit(done.returncode if done.returncode > 0 else EXIT_FAILED)
-    result: Json = json.loads(done.stdout.splitlines()[-1])
-    return result
+@contextlib.contextmanager
+def _exiting_as_the_tool_did() -> Iterator[None]:
+    try:
+        yield
+    except ToolFailed as failure:
+        raise click.exceptions.Exit(failure.exit_status) from None
 
 
 @click.command("export", cls=Command)
@@ -57,22 +43,20 @@ def export_command(
     step: int | None,
     as_json: bool,
     work_dir: str | None,
-    format: str,
+    format: ExportFormat,
     output: str | None,
-    precision: str | None,
+    precision: Precision | None,
 ) -> None:
     """Write a checkpoint as a model that opens elsewhere."""
-    output = output and os.path.abspath(os.path.expanduser(output))
-    request = _request(run_id, step, {"work_dir": work_dir})
-    output = output or os.path.abspath(
-        f"{request['checkpoints']}/export-{request['step']}{'-fm9g' * (format == 'fm9g')}"
-    )
-    if os.path.lexists(output) and not os.path.exists(os.path.join(output, EXPORT_MARK_NAME)):
-        if not os.path.isdir(output) or os.path.islink(output) or os.listdir(output):
-            raise InputError(f"{output} exists, and is no earlier export.", "Name a new --output.")
-        os.rmdir(output)
-    result = run_tool("export", request | {"format": format, "output": output, "precision": precision}, "cpu")
-    print_json(result) if as_json else click.echo(result["path"])
+    if output:
+        output = os.path.abspath(os.path.expanduser(output))  # Before the directory changes.
+    model = saved_model(enter_recorded_run(run_id, work_dir, {}), step)
+    with _exiting_as_the_tool_did():
+        result = export_model(model, format, output, precision)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(result.path)
 
 
 @click.command("generate", cls=Command)
@@ -85,11 +69,17 @@ def export_command(
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 @device_option
 def generate_command(
-    run_id: str, step: int | None, as_json: bool, work_dir: str | None, device: str, **sampling: Any
+    run_id: str, step: int | None, as_json: bool, work_dir: str | None, device: Device, **sampling: object
 ) -> None:
     """Sample text from a run's model."""
-    result = run_tool("generate", _request(run_id, step, {"work_dir": work_dir}) | sampling, device)
-    print_json(result) if as_json else click.echo(("" if sampling["chat"] else result["prompt"]) + result["text"])
+    model = saved_model(enter_recorded_run(run_id, work_dir, {}), step)
+    request = GenerateRequest.model_validate({**dict(model), **sampling})
+    with _exiting_as_the_tool_did():
+        result = run_tool(request, GenerateResult, device)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(result.text if request.chat else result.prompt + result.text)
 
 
 @click.command("eval", cls=Command)
@@ -105,25 +95,26 @@ def eval_command(
     run_id: str,
     step: int | None,
     as_json: bool,
-    device: str,
+    work_dir: str | None,
+    device: Device,
     samples: int,
     max_new_tokens: int | None,
-    **flags: str | None,
+    **settings: str | None,
 ) -> None:
     """Score a run's model on held-out data."""
-    result = run_tool(
-        "eval", _request(run_id, step, flags) | {"samples": samples, "max_new_tokens": max_new_tokens}, device
-    )
+    flags = {key: text for key, text in settings.items() if text is not None}
+    model = saved_model(enter_recorded_run(run_id, work_dir, flags), step)
+    with _exiting_as_the_tool_did():
+        result = run_tool(
+            EvalRequest(**dict(model), samples=samples, max_new_tokens=max_new_tokens), EvalResult, device
+        )
     if as_json:
         print_json(result)
         return
-    names = {"step": "step", "loss": "loss", "perplexity": "perplexity", "rouge_l": "ROUGE-L", "bleu": "BLEU"}
-    rows = [
-        (name, f"{result[key]:.5g}" if key != "step" else str(result[key]))
-        for key, name in names.items()
-        if key in result
-    ]
-    rows += [(f"loss of {task}", f"{loss:.5g}") for task, loss in result["tasks"].items() if len(result["tasks"]) > 1]
-    click.echo(columns(rows))
-    if "note" in result:
-        say(result["note"])
+    scores = {"loss": result.loss, "perplexity": result.perplexity, "ROUGE-L": result.rouge_l, "BLEU": result.bleu}
+    if len(result.tasks) > 1:
+        scores.update((f"loss of {task}", loss) for task, loss in result.tasks.items())
+    rows = [(name, f"{score:.5g}") for name, score in scores.items() if score is not None]
+    click.echo(columns([("step", str(result.step)), *rows]))
+    if result.note:
+        logger.info(result.note)

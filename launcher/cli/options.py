@@ -2,27 +2,28 @@
 
 import itertools
 import json
-import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from click.shell_completion import CompletionItem
 
+from launcher.api.records import work_folder
 from launcher.config import locate
 from launcher.config.fields import FieldSpec
 from launcher.config.keys import canonical_key, likely_typo_of
-from launcher.config.layers import site_settings
 from launcher.config.settings import SPECS
 from launcher.config.values import as_text
 from launcher.errors import InputError, closest
-from launcher.runs.ids import find_run, list_runs
-from launcher.runs.paths import RunPaths
+from launcher.runs.ids import list_runs
 from launcher.storage import Record
 
 CONFIG_FOLDERS = {"config": locate.TRAIN, "model_config": locate.MODEL, "dataset_config": locate.DATASET}
-METAVARS = {bool: "[BOOL]", int: "N", float: "X", str: "TEXT", tuple: "TEXT"}
-Flags = dict[str, Any]
+METAVARS: dict[type | None, str] = {bool: "[BOOL]", int: "N", float: "X"}
+# A second of these would silently replace the first, where the user means both.
+SOURCE_KEYS = ("data", "eval_data")
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Command(click.Command):
@@ -50,93 +51,100 @@ class SettingsCommand(Command):
             self._check_flags(own)
         rest = super().parse_args(ctx, own)
         values = {key: ctx.params.pop(key, None) for key in self.settings}
-        ctx.params.update(
-            flags={key: value for key, value in values.items() if isinstance(value, str) or value},
-            extra_args=extra_args,
-        )
+        ctx.params["flags"] = {key: value for key, value in values.items() if isinstance(value, str) or value}
+        ctx.params["extra_args"] = extra_args
         return rest
 
     def _check_flags(self, words: list[str]) -> None:
+        """For the slips that click would let pass, or word badly."""
+        for name in SOURCE_KEYS:
+            if [_key_of(word) for word in words].count(name) > 1:
+                raise InputError(f"--{name} is given twice.", f"For several sources, write --{name} A,B.")
         options = {
             canonical_key(name[2:]): param
             for param in self.params
             if isinstance(param, click.Option)
             for name in param.opts
         }
-        for name in ("data", "eval_data"):
-            if sum(canonical_key(word.partition("=")[0]) == f"__{name}" for word in words) > 1:
-                raise InputError(f"--{name} is given twice.", f"For several sources, write --{name} A,B.")
-        awaits_value = ""
+        awaiting_value = None
         for word in words:
-            key = canonical_key(word[2:].partition("=")[0]) if word.startswith("--") else None
-            if awaits_value and key in options and "=" not in word:
-                raise InputError(
-                    f"{awaits_value} needs a value, but {word} follows it.",
-                    f"If that is the value, write {awaits_value}={word}.",
-                )
-            if awaits_value or key in (None, "help"):
-                awaits_value = ""
-            elif key not in options:
-                near = likely_typo_of(str(key), options) or closest(str(key), options)
-                hint = (
-                    f"Did you mean {options[near].opts[0]}?" if near else "Arguments for your own script go after `--`."
-                )
-                raise InputError(f"Unknown flag {word.partition('=')[0]}.", hint)
-            elif (
-                "=" not in word and not options[key].is_flag and not (key in self.settings and SPECS[key].kind is bool)
-            ):
-                awaits_value = word
+            key = _key_of(word)
+            if awaiting_value:
+                if key in options and "=" not in word:
+                    raise InputError(
+                        f"{awaiting_value} needs a value, but {word} follows it.",
+                        f"If that is the value, write {awaiting_value}={word}.",
+                    )
+                awaiting_value = None
+            elif key is not None and key != "help":
+                if key not in options:
+                    raise _unknown_flag(word, key, options)
+                is_switch = options[key].is_flag or (key in self.settings and SPECS[key].kind is bool)
+                if not is_switch and "=" not in word:
+                    awaiting_value = word
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups = {
-            f"Options of {self.name}": [record for param in self.own_params if (record := param.get_help_record(ctx))]
-        }
+        own_rows = [param.get_help_record(ctx) for param in self.own_params]
+        sections = {f"Options of {self.name}": [row for row in own_rows if row]}
         for key in self.settings:
-            spec = SPECS[key]
-            default = f" [{as_text(spec.default)}]" if spec.default not in (None, "", ()) else ""
-            words = f" One of: {', '.join(spec.words)}." if not spec.kind else ""
-            groups.setdefault(spec.heading, []).append(
-                (f"--{key} {METAVARS.get(spec.kind or str)}", spec.help + words + default)
-            )
-        for title, rows in groups.items():
+            sections.setdefault(SPECS[key].heading, []).append(_help_row(SPECS[key]))
+        for title, rows in sections.items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=32)
 
 
+def _key_of(word: str) -> str | None:
+    """None for a word that is no long option."""
+    return canonical_key(word[2:].partition("=")[0]) if word.startswith("--") else None
+
+
+def _unknown_flag(word: str, key: str, options: dict[str, click.Option]) -> InputError:
+    near = likely_typo_of(key, options) or closest(key, options)
+    hint = f"Did you mean {options[near].opts[0]}?" if near else "Arguments for your own script go after `--`."
+    return InputError(f"Unknown flag {word.partition('=')[0]}.", hint)
+
+
+def _help_row(spec: FieldSpec) -> tuple[str, str]:
+    text = spec.help
+    if not spec.kind:
+        text += f" One of: {', '.join(spec.words)}."
+    if spec.default not in (None, "", ()):
+        text += f" [{as_text(spec.default)}]"
+    return f"--{spec.key} {METAVARS.get(spec.kind, 'TEXT')}", text
+
+
 def _option(spec: FieldSpec) -> click.Option:
+    """Its value stays text: flags and files are validated alike."""
+
     def complete(_ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         words = locate.config_names(CONFIG_FOLDERS[spec.key]) if spec.key in CONFIG_FOLDERS else list(spec.words)
-        words += ["True", "False"] * (spec.kind is bool)
+        if spec.kind is bool:
+            words += ["True", "False"]
         matches = [CompletionItem(word) for word in words if word.startswith(incomplete)]
-        return matches or [CompletionItem(incomplete, type="file")] * (spec.kind is str)
+        if not matches and spec.kind is str:
+            return [CompletionItem(incomplete, type="file")]
+        return matches
 
-    # Values stay text here: one parser reads them from flags and files alike.
-    switch: dict[str, Any] = {"is_flag": False, "flag_value": "True"} if spec.kind is bool else {}
-    return click.Option([f"--{spec.key}"], multiple=spec.is_list, help=spec.help, shell_complete=complete, **switch)
+    names = [f"--{spec.key}"]
+    if spec.kind is bool:
+        return click.Option(names, is_flag=False, flag_value="True", help=spec.help, shell_complete=complete)
+    return click.Option(names, multiple=spec.is_list, help=spec.help, shell_complete=complete)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 work_dir_option = click.option("--work_dir", metavar="PATH", help="Where the runs are. [./data, or the site's default]")
 
 
-def run_argument(required: bool = True) -> Callable[[Any], Any]:
+def run_argument(required: bool = True) -> Callable[[Function], Function]:
     def complete(ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
-        return [
-            run for run in ["last", *list_runs(work_folder(ctx.params.get("work_dir")))] if run.startswith(incomplete)
-        ]
+        names = ["last", *list_runs(work_folder(ctx.params.get("work_dir")))]
+        return [name for name in names if name.startswith(incomplete)]
 
     return click.argument("run_id", metavar="ID" if required else "[ID]", required=required, shell_complete=complete)
 
 
-def work_folder(work_dir: str | None) -> str:
-    return os.path.expanduser(work_dir or site_settings().launch.work_dir)
-
-
-def named_run(work_dir: str | None, run_id: str) -> RunPaths:
-    return find_run(work_folder(work_dir), run_id)
-
-
 def print_json(content: object) -> None:
+    """Records may stand anywhere in `content`."""
     click.echo(
         json.dumps(content, indent=2, default=lambda one: one.to_json() if isinstance(one, Record) else str(one))
     )

@@ -33,7 +33,8 @@ def reference_page() -> str:
 def _row(spec: FieldSpec) -> str:
     default = "" if spec.default in (None, "", ()) else f"`{as_text(spec.default)}`"
     inert = f" No effect on the bundled entry point: {spec.inert}." if spec.inert else ""
-    return f"| `{spec.key}`{' *' * (spec.role == 'wrapper')} | {default} | {spec.expects} | {spec.help}{inert} |"
+    star = " *" if spec.role == "wrapper" else ""
+    return f"| `{spec.key}`{star} | {default} | {spec.expects} | {spec.help}{inert} |"
 
 
 if __name__ == "__main__":

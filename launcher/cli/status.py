@@ -1,37 +1,30 @@
 """`fmlaunch status`."""
 
-import math
+import logging
 import statistics
 import time
-from dataclasses import asdict
 
 import click
 
-from launcher.cli.messages import command_for, value_text
-from launcher.cli.options import (
-    Command,
-    json_option,
-    named_run,
-    print_json,
-    run_argument,
-    work_dir_option,
-    work_folder,
-)
-from launcher.config.settings import SPECS
-from launcher.console import columns, say
-from launcher.runs import history
-from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.events import Diagnosis
-from launcher.runs.ids import list_runs
+from launcher.api.records import find_named_run, work_folder
+from launcher.api.status import Attempt, RunStatus, RunSummary, SweepEntry, rank_sweep, run_status, summarise_runs
+from launcher.cli.messages import value_text
+from launcher.cli.options import Command, json_option, print_json, run_argument, work_dir_option
+from launcher.console import columns
+from launcher.launch.command import command_for
+from launcher.runs.events import RunState
+from launcher.runs.metrics import StepMetrics, kept_steps
 from launcher.runs.paths import RunPaths
-from launcher.runs.record import read_record
 from launcher.runs.sweeps import read_sweep
-from launcher.schedulers.states import RunState, run_state, run_states
-from launcher.storage import Json, read_json, read_lines
+from launcher.schedulers.states import observe_run
 from launcher.units import duration
 
-CURVE_COLUMNS, CURVE_LINES = 60, 10
+logger = logging.getLogger(__name__)
+
+CURVE_COLUMNS = 60
+CURVE_LINES = 10
 ATTEMPTS_SHOWN = 8
+CHECKPOINTS_SHOWN = 20
 
 
 @click.command("status", cls=Command)
@@ -41,169 +34,122 @@ ATTEMPTS_SHOWN = 8
 def status_command(run_id: str | None, as_json: bool, work_dir: str | None) -> None:
     """List the runs, describe one, or rank a sweep."""
     folder = work_folder(work_dir)
-    if run_id and (sweep := read_sweep(folder, run_id)):
-        show_sweep(folder, sweep, as_json)
-    elif run_id:
-        report = details(run_state(paths := named_run(work_dir, run_id)))
-        print_json(report) if as_json else click.echo(_describe(paths, report))
+    if not run_id:
+        _show_runs(summarise_runs(folder), folder, as_json)
+        return
+    sweep = read_sweep(folder, run_id)
+    if sweep:
+        show_sweep(rank_sweep(folder, sweep), as_json)
+        return
+    paths = find_named_run(folder, run_id)
+    status = run_status(observe_run(paths))
+    if as_json:
+        print_json(status)
     else:
-        states = run_states([RunPaths(folder, name) for name in list_runs(folder)])
-        runs = sorted(map(summary, states), key=lambda run: run["time"] or 0)
-        if as_json:
-            print_json(runs)
-        elif runs:
-            click.echo(columns([("run", *HEADINGS), *((run["run_id"], *_cells(run)) for run in runs)]))
-        else:
-            say(f"No runs in {folder}.")
+        click.echo(_describe(status, paths))
 
 
-HEADINGS = ("state", "step", "loss", "tokens/s", "left")
-
-
-def summary(state: RunState) -> Json:
-    beat, update = read_json(state.paths.progress) or {}, history.latest_update(state.paths)
-    step, total = update.get("step", beat.get("step", 0)), beat.get("total")
-    running = state.state == "running"
-    loss = update.get("loss", beat.get("loss"))
+def _figures(run: RunSummary) -> dict[str, str]:
+    """By heading. Those that are not known are empty."""
     return {
-        "run_id": state.paths.run_id,
-        "state": state.state,
-        "detail": state.detail
-        or (beat.get("phase", "") if running and beat.get("phase") not in ("done", "failed") else ""),
-        "step": step,
-        "total": total,
-        "loss": loss if loss is None or math.isfinite(loss) else None,
-        "tokens_per_s": update.get("tokens_per_s"),
-        "seconds_left": max(0, total - step) * update["seconds"] if running and total and update else None,
-        "restarts": state.restarts,
-        "job": state.submission and {key: state.submission[key] for key in ("scheduler", "job")},
-        "time": state.events[-1]["time"] if state.events else None,
+        "step": f"{run.step}/{run.total}" if run.total else str(run.step),
+        "loss": "" if run.loss is None else f"{run.loss:.4f}",
+        "tokens/s": f"{run.tokens_per_s:,.0f}" if run.tokens_per_s else "",
+        "left": duration(run.seconds_left) if run.seconds_left else "",
     }
 
 
-def _cells(run: Json) -> tuple[str, ...]:
-    return (
-        run["state"],
-        f"{run['step']}/{run['total']}" if run["total"] else str(run["step"]),
-        "" if run["loss"] is None else f"{run['loss']:.4f}",
-        f"{run['tokens_per_s']:,.0f}" if run["tokens_per_s"] else "",
-        duration(run["seconds_left"]) if run["seconds_left"] else "",
-    )
-
-
-def show_sweep(folder: str, sweep: Json, as_json: bool) -> None:
-    runs: list[Json] = []
-    for state in run_states([RunPaths(folder, name) for name in sweep["runs"]]):
-        run = summary(state) | {"settings": sweep["runs"][state.paths.run_id]}
-        runs.append(run | {"eval_loss": history.latest_evaluation(state.paths).get("eval_loss")})
-        if not state.events:
-            runs[-1]["state"] = "queued"
-    measure = "eval_loss" if all(run["eval_loss"] for run in runs if run["loss"] is not None) else "loss"
-    runs.sort(key=lambda run: math.inf if run[measure] is None else run[measure])
+def _show_runs(runs: list[RunSummary], folder: str, as_json: bool) -> None:
     if as_json:
         print_json(runs)
+    elif runs:
+        rows = [(run.run_id, run.state, *_figures(run).values()) for run in runs]
+        click.echo(columns([("run", "state", *_figures(runs[0])), *rows]))
+    else:
+        logger.info(f"No runs in {folder}.")
+
+
+def show_sweep(entries: list[SweepEntry], as_json: bool) -> None:
+    if as_json:
+        print_json(entries)
         return
-    keys = list(dict.fromkeys(key for run in runs for key in run["settings"]))
-    table: list[tuple[str, ...]] = [(*keys, *HEADINGS[:3], "eval loss", "run")]
-    for run in runs:
-        held_out = f"{run['eval_loss']:.4f}" if run["eval_loss"] else ""
-        table.append(
-            (
-                *(value_text(run["settings"].get(key)) for key in keys),
-                *_cells(run)[:3],
-                held_out,
-                run["run_id"],
-            )
-        )
+    keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
+    table = [(*keys, "state", "step", "loss", "eval loss", "run")]
+    for entry in entries:
+        values = [value_text(entry.settings.get(key)) for key in keys]
+        figures = _figures(entry)
+        eval_loss = f"{entry.eval_loss:.4f}" if entry.eval_loss else ""
+        table.append((*values, entry.state, figures["step"], figures["loss"], eval_loss, entry.run_id))
     click.echo(columns(table))
 
 
-def details(state: RunState) -> Json:
-    paths, trainer = state.paths, list(read_lines(state.paths.trainer_events))
-    account = history.time_account(paths, state.events, state.state)
-    given = read_record(paths)["given"]["given"]
-    attempts = []
-    for event in state.events:
-        if event["event"] == "started":
-            attempts.append(
-                {"started": event["time"], "host": event["host"], "nnodes": event["nnodes"], "outcome": None}
-            )
-        elif event["event"] == "ended" and attempts and not attempts[-1]["outcome"]:
-            attempts[-1] |= {key: event.get(key) for key in ("outcome", "next", "step", "diagnosis")} | {
-                "ended": event["time"]
-            }
-    return summary(state) | {
-        "goodput": history.goodput(account),
-        "seconds": account,
-        "diagnosis": state.diagnosis and asdict(state.diagnosis),
-        "eval_loss": history.latest_evaluation(paths).get("eval_loss"),
-        "lr": next((event["lr"] for event in reversed(trainer) if event["event"] == "started"), None),
-        "settings": {
-            key: {"value": one["value"], "source": one["source"]}
-            for key, one in given.items()
-            if key != "model_unique" and one["value"] != SPECS[key].default
-        },
-        "checkpoints": [
-            {"step": one.step, "path": str(one.path), "damage": one.damage()}
-            for one in list_checkpoints(paths.checkpoints)
-        ],
-        "attempts": attempts,
-        "slow_ranks": [event for event in trainer if event["event"] == "slow_rank"][-5:],
-    }
-
-
-def _describe(paths: RunPaths, report: Json) -> str:
-    figures = [f"{name} {cell}" for name, cell in zip(HEADINGS[1:], _cells(report)[1:], strict=True) if cell]
-    figures += [f"eval loss {report['eval_loss']:.4f}"] if report["eval_loss"] else []
-    job = f", {report['job']['scheduler']} job {report['job']['job']}" if report["job"] else ""
-    detail = f" ({report['detail']})" if report["detail"] else ""
-    blocks = [f"Run {paths.run_id}: {report['state']}{detail}{job}\n{', '.join(figures)}"]
-    if report["diagnosis"]:
-        blocks.append(Diagnosis(**report["diagnosis"]).describe())
-    blocks += [
-        f"Rank {one['rank']} on {one['host']} was slow at step {one['step']}: it {one['reason']}."
-        for one in report["slow_ranks"]
-    ]
-    blocks.append(loss_curve([(line["step"], line["loss"]) for line in history.kept_updates(paths)]))
-    rows = [(key, value_text(one["value"]), one["source"]) for key, one in report["settings"].items()]
-    rows += (
-        [("lr", f"{report['lr']:.3e}", "what auto came to")]
-        if report["lr"] and ("lr", "auto") in [row[:2] for row in rows]
-        else []
-    )
-    blocks.append(f"Settings\n{columns(rows, '  ')}" if rows else "")
-    if steps := [f"{one['step']}{' (damaged)' * bool(one['damage'])}" for one in report["checkpoints"]]:
-        shown = ", ".join(steps[:20] + ["..."] * (len(steps) > 20))
-        blocks.append(f"Checkpoints in {paths.checkpoints}, the latest first\n  {shown}")
-    if attempts := [_attempt_row(number, one) for number, one in enumerate(report["attempts"], 1)]:
-        blocks.append(f"Attempts (restarts: {report['restarts']})\n{columns(attempts[-ATTEMPTS_SHOWN:], '  ')}")
-    if report["goodput"]:
-        spent = ", ".join(f"{name} {duration(seconds)}" for name, seconds in report["seconds"].items())
-        blocks.append(f"Time: {spent}\nGoodput: {report['goodput']:.1%}")
-    if report["state"] in ("stopped", "failed", "lost"):
+def _describe(status: RunStatus, paths: RunPaths) -> str:
+    blocks = [_headline(status)]
+    if status.diagnosis:
+        blocks.append(status.diagnosis.describe())
+    for slow in status.slow_ranks:
+        blocks.append(f"Rank {slow.rank} on {slow.host} was slow at step {slow.step}: it {slow.reason}.")
+    steps = kept_steps(paths)
+    if len(steps) > 1:
+        blocks.append(loss_curve(steps))
+    if status.settings:
+        blocks.append(f"Settings\n{columns(_setting_rows(status), '  ')}")
+    if status.checkpoints:
+        saved = [f"{one.step} (damaged)" if one.damage else str(one.step) for one in status.checkpoints]
+        if len(saved) > CHECKPOINTS_SHOWN:
+            saved[CHECKPOINTS_SHOWN:] = ["..."]
+        blocks.append(f"Checkpoints in {paths.checkpoints}, the latest first\n  {', '.join(saved)}")
+    if status.attempts:
+        rows = [_attempt_row(number, attempt) for number, attempt in enumerate(status.attempts, 1)]
+        blocks.append(f"Attempts (restarts: {status.restarts})\n{columns(rows[-ATTEMPTS_SHOWN:], '  ')}")
+    if status.goodput:
+        spent = ", ".join(f"{part} {duration(seconds)}" for part, seconds in status.seconds)
+        blocks.append(f"Time: {spent}\nGoodput: {status.goodput:.1%}")
+    if status.state in (RunState.STOPPED, RunState.FAILED, RunState.LOST):
         blocks.append(f"To go on: {command_for('resume', paths)}")
-    return "\n\n".join(filter(None, blocks))
+    return "\n\n".join(blocks)
 
 
-def _attempt_row(number: int, attempt: Json) -> tuple[str, ...]:
-    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt["started"]))
-    lasted = duration(attempt["ended"] - attempt["started"]) if attempt["outcome"] else ""
-    ending = (attempt["outcome"] or "") + (f" at step {attempt['step']}" if attempt.get("step") else "")
-    cause = Diagnosis(**attempt["diagnosis"]).describe().splitlines()[0][:100] if attempt.get("diagnosis") else ""
-    return str(number), began, lasted, attempt["host"], ending, cause
+def _headline(status: RunStatus) -> str:
+    first = f"Run {status.run_id}: {status.state}"
+    if status.detail:
+        first += f" ({status.detail})"
+    if status.job:
+        first += f", {status.job.scheduler} job {status.job.job}"
+    figures = [f"{name} {text}" for name, text in _figures(status).items() if text]
+    if status.eval_loss:
+        figures.append(f"eval loss {status.eval_loss:.4f}")
+    return f"{first}\n{', '.join(figures)}"
 
 
-def loss_curve(points: list[tuple[int, float]]) -> str:
-    if len(points) < 2:
-        return ""
-    count = min(CURVE_COLUMNS, len(points))
-    groups = (points[n * len(points) // count : (n + 1) * len(points) // count] for n in range(count))
-    means = [statistics.fmean(loss for _, loss in group) for group in groups]
-    low, span = min(means), max(means) - min(means) or 1.0
+def _setting_rows(status: RunStatus) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [(key, value_text(one.value), one.source) for key, one in status.settings.items()]
+    if status.lr and "lr" in status.settings and status.settings["lr"].value == "auto":
+        rows.append(("lr", f"{status.lr:.3e}", "what auto came to"))
+    return rows
+
+
+def _attempt_row(number: int, attempt: Attempt) -> tuple[str, ...]:
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started))
+    lasted = "" if attempt.ended is None else duration(attempt.ended - attempt.started)
+    ending = str(attempt.outcome or "")
+    if attempt.step:
+        ending += f" at step {attempt.step}"
+    cause = attempt.diagnosis.describe().splitlines()[0][:100] if attempt.diagnosis else ""
+    return str(number), began, lasted, attempt.host, ending, cause
+
+
+def loss_curve(steps: list[StepMetrics]) -> str:
+    """Each column is the mean of its share of the steps."""
+    width = min(CURVE_COLUMNS, len(steps))
+    shares = (steps[column * len(steps) // width : (column + 1) * len(steps) // width] for column in range(width))
+    means = [statistics.fmean(line.loss for line in share) for share in shares]
+    low = min(means)
+    span = max(means) - low or 1.0
     heights = [round((mean - low) / span * (CURVE_LINES - 1)) for mean in means]
-    lines = [
-        f"{low + span * level / (CURVE_LINES - 1):8.3f} |"
-        + "".join("*" if height == level else " " for height in heights).rstrip()
-        for level in reversed(range(CURVE_LINES))
-    ]
-    return "\n".join([*lines, f"{'':9}+{'-' * count} steps {points[0][0]} to {points[-1][0]}"])
+    lines = []
+    for level in reversed(range(CURVE_LINES)):
+        marks = "".join("*" if height == level else " " for height in heights)
+        lines.append(f"{low + span * level / (CURVE_LINES - 1):8.3f} |{marks.rstrip()}")
+    lines.append(f"{'':9}+{'-' * width} steps {steps[0].step} to {steps[-1].step}")
+    return "\n".join(lines)

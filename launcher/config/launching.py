@@ -5,7 +5,6 @@ None of them reaches the entry point. Still, n_gpus and nnodes multiply the batc
 
 from typing import Literal
 
-from launcher.config import training as t
 from launcher.config.fields import SettingsGroup, setting
 
 SchedulerName = Literal["local", "ssh", "slurm", "pbs", "lsf", "sge", "kubernetes"]
@@ -84,29 +83,3 @@ class RecoverySettings(SettingsGroup):
     stop_grace: int = setting(300, "Seconds before a time limit at which the job saves and stops.", ge=1, le=65535)
     allow_faults: bool = setting(False, "Let `fmlaunch drill` kill and freeze this run's processes.")
     on_event: str = setting("", "A command to run on finish, failure, stop and restart. It reads JSON on stdin.")
-
-
-class LaunchSettings(EntrySettings, MachineSettings, SchedulerSettings, RecoverySettings):
-    @property
-    def entry(self) -> str:
-        return self.script
-
-    @property
-    def scheduler(self) -> str:
-        return self.name
-
-
-class TrainSettings(
-    NameSettings,
-    t.SeedSettings,
-    t.ModelSettings,
-    t.DataSettings,
-    t.BatchSettings,
-    t.ScheduleSettings,
-    t.ParallelSettings,
-    t.CheckpointSettings,
-    t.EvalSettings,
-):
-    @property
-    def model_config_(self) -> str:
-        return self.config_path

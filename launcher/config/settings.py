@@ -8,12 +8,10 @@ from functools import cached_property
 from launcher.config.fields import SettingValue, specs_of
 from launcher.config.launching import (
     EntrySettings,
-    LaunchSettings,
     MachineSettings,
     NameSettings,
     RecoverySettings,
     SchedulerSettings,
-    TrainSettings,
 )
 from launcher.config.training import JOB_GROUPS
 from launcher.config.values import parse_value
@@ -125,14 +123,6 @@ class Settings:
     @cached_property
     def recovery(self) -> RecoverySettings:
         return RecoverySettings.from_values(self.values)
-
-    @cached_property
-    def train(self) -> TrainSettings:
-        return TrainSettings.from_values(self.values)
-
-    @cached_property
-    def launch(self) -> LaunchSettings:
-        return LaunchSettings.from_values(self.values)
 
     @property
     def bundled(self) -> bool:

@@ -1,1 +1,1 @@
-"""From settings and topology to a torchrun command."""
+"""From settings to a checked plan: the job, the machines and the torchrun command."""

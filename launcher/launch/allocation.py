@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.config.reader import read_text
 from launcher.errors import InputError
-from launcher.launch.hostlist import expand_hosts, read_hostfile
+from launcher.launch.hostlist import expand_hosts, parse_hostfile
 
 Environ = Mapping[str, str]
 # Step ids from here up are Slurm's own: the batch script, and salloc's shell.
@@ -15,7 +16,10 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Allocation:
+    """A node's place in a running job."""
+
     scheduler: str
+    """Who gave it, for messages."""
     job_id: str
     nnodes: int
     node_rank: int | None
@@ -29,15 +33,21 @@ class Allocation:
 
 
 def read_allocation(environ: Environ) -> Allocation | None:
-    readers = (_slurm, _pbs, _lsf, _grid_engine, _platform)
-    return next(filter(None, (reader(environ) for reader in readers)), None)
+    """None outside any job."""
+    for reader in (_slurm, _pbs, _lsf, _grid_engine, _platform):
+        allocation = reader(environ)
+        if allocation:
+            return allocation
+    return None
 
 
 def _number(environ: Environ, *names: str) -> int | None:
+    """The first of these variables that is set."""
     for name in names:
-        if text := environ.get(name, "").strip():
-            if not (text.isascii() and text.isdigit()):
-                raise InputError(f"${name} cannot be {text!r}.", "Make it a whole number, or unset it.")
+        text = environ.get(name, "").strip()
+        if text and not (text.isascii() and text.isdigit()):
+            raise InputError(f"${name} cannot be {text!r}.", "Make it a whole number, or unset it.")
+        if text:
             return int(text)
     return None
 
@@ -45,57 +55,72 @@ def _number(environ: Environ, *names: str) -> int | None:
 def _slurm(environ: Environ) -> Allocation | None:
     step = _number(environ, "SLURM_STEP_ID", "SLURM_STEPID")
     in_step = "SLURM_STEP_NODELIST" in environ if step is None else step < FIRST_SPECIAL_STEP
-    names = ["SLURM_STEP_NODELIST"] * in_step + ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
-    hosts = expand_hosts(next(filter(None, map(environ.get, names)), ""))
+    job_hosts = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
+    step_hosts = environ.get("SLURM_STEP_NODELIST") if in_step else None
+    hosts = expand_hosts(step_hosts or job_hosts)
     if not hosts:
         return None
-    tasks, rank = _number(environ, "SLURM_STEP_NUM_TASKS") or 0, _number(environ, "SLURM_NODEID")
+    tasks = _number(environ, "SLURM_STEP_NUM_TASKS") or 0
     if in_step and tasks > len(hosts):
         raise InputError(
             f"srun started {tasks} tasks on {len(hosts)} nodes, but fmlaunch starts a node's processes itself.",
             "Use srun --ntasks-per-node=1.",
         )
-    job, task = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
+    job_id = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID", "")
+    if environ.get("SLURM_ARRAY_JOB_ID") and environ.get("SLURM_ARRAY_TASK_ID"):
+        job_id = f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
+    node_rank = _number(environ, "SLURM_NODEID") or 0
     return Allocation(
-        "slurm",
-        f"{job}_{task}" if job and task else environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID", ""),
-        len(hosts),
-        rank or 0,
-        hosts[0],
+        scheduler="slurm",
+        job_id=job_id,
+        nnodes=len(hosts),
+        node_rank=node_rank,
+        master_addr=hosts[0],
         hosts=hosts,
-        needs_srun=not in_step and not rank and len(hosts) > 1,
+        needs_srun=not in_step and node_rank == 0 and len(hosts) > 1,
         start=f"{environ.get('SLURM_RESTART_COUNT', 0)}.{step}",
     )
 
 
 def _pbs(environ: Environ) -> Allocation | None:
-    if not environ.get("PBS_NODEFILE") or not Path(environ["PBS_NODEFILE"]).is_file():
-        return None
-    return _by_hosts("pbs", environ.get("PBS_JOBID", ""), list(read_hostfile(Path(environ["PBS_NODEFILE"]))))
+    return _by_hosts("pbs", environ.get("PBS_JOBID", ""), _hosts_in_file(environ.get("PBS_NODEFILE")))
 
 
 def _lsf(environ: Environ) -> Allocation | None:
     # LSB_HOSTS is left unset when it would be too long; LSB_MCPU_HOSTS alternates names and counts.
     hosts = environ.get("LSB_MCPU_HOSTS", "").split()[::2] or environ.get("LSB_HOSTS", "").split()
-    task = environ.get("LSB_JOBINDEX", "0")
-    job = environ.get("LSB_JOBID", "") + f"[{task}]" * (task != "0")
-    return _by_hosts("lsf", job, list(dict.fromkeys(hosts)))
+    job_id, task = environ.get("LSB_JOBID", ""), environ.get("LSB_JOBINDEX", "0")
+    if task != "0":
+        job_id += f"[{task}]"
+    return _by_hosts("lsf", job_id, list(dict.fromkeys(hosts)))
 
 
 def _grid_engine(environ: Environ) -> Allocation | None:
-    if not environ.get("PE_HOSTFILE") or not Path(environ["PE_HOSTFILE"]).is_file():
-        return None
-    task = environ.get("SGE_TASK_ID", "undefined")
-    job = environ.get("JOB_ID", "") + f".{task}" * (task != "undefined")
-    return _by_hosts("sge", job, list(read_hostfile(Path(environ["PE_HOSTFILE"]))))
+    job_id, task = environ.get("JOB_ID", ""), environ.get("SGE_TASK_ID", "undefined")
+    if task != "undefined":
+        job_id += f".{task}"
+    return _by_hosts("sge", job_id, _hosts_in_file(environ.get("PE_HOSTFILE")))
+
+
+def _hosts_in_file(path: str | None) -> list[str]:
+    if not path or not Path(path).is_file():
+        return []
+    content, _ = read_text(Path(path))
+    return list(parse_hostfile(content))
 
 
 def _by_hosts(scheduler: str, job_id: str, hosts: list[str]) -> Allocation | None:
+    """For schedulers that give only a list of hosts. A node's rank is its place in it."""
     if not hosts:
         return None
-    own, short = socket.gethostname().split(".")[0], [host.split(".")[0] for host in hosts]
-    rank = short.index(own) if own in short else 0 if len(hosts) == 1 else None
-    return Allocation(scheduler, job_id, len(hosts), rank, hosts[0], hosts=hosts)
+    own = socket.gethostname().split(".")[0]
+    short_names = [host.split(".")[0] for host in hosts]
+    node_rank = None
+    if own in short_names:
+        node_rank = short_names.index(own)
+    elif len(hosts) == 1:
+        node_rank = 0
+    return Allocation(scheduler, job_id, len(hosts), node_rank, master_addr=hosts[0], hosts=hosts)
 
 
 def _platform(environ: Environ) -> Allocation | None:
@@ -105,4 +130,5 @@ def _platform(environ: Environ) -> Allocation | None:
     if not master or not nodes:
         return None
     rank = _number(environ, "PET_NODE_RANK", "NODE_RANK", "RANK", "JOB_COMPLETION_INDEX")
-    return Allocation("platform", master, nodes, rank, master, _number(environ, "MASTER_PORT", "PET_MASTER_PORT"))
+    port = _number(environ, "MASTER_PORT", "PET_MASTER_PORT")
+    return Allocation("platform", job_id=master, nnodes=nodes, node_rank=rank, master_addr=master, master_port=port)

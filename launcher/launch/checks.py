@@ -1,167 +1,185 @@
-"""The quick checks before a launch. What is certain is a problem; what is an estimate is a warning."""
+"""The quick checks before a launch. What is sure to fail is a problem; what is an estimate is a warning."""
 
-import contextlib
+import logging
 import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
+import socket
 from pathlib import Path
 
 from launcher.config.dataset import DataSource, named_sources, training_sources
+from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
-from launcher.config.model import check_same_shape, load_model_spec
+from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import ParallelDims, check_tensor_parallel
 from launcher.data.sources.files import check_source
 from launcher.data.tokenizers.locate import choose_tokenizer
-from launcher.errors import FailureKind, InputError, LaunchError
+from launcher.errors import InputError, LaunchError, raise_all
 from launcher.hardware.gpu_specs import GpuSpec
 from launcher.hardware.host import usable_memory
-from launcher.launch.plan import CERTAIN, LaunchPlan
-from launcher.launch.topology import Findings
+from launcher.hardware.network import port_is_free
+from launcher.launch.findings import Findings
+from launcher.launch.plan import LaunchPlan
+from launcher.launch.topology import Topology
+from launcher.runs.paths import RunPaths
 from launcher.sizing.fit import fits, suggestions, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
 from launcher.sizing.memory import Workload, estimate_memory
 from launcher.sizing.policy import STATE_BYTES
-from launcher.units import GIB, size
+from launcher.units import size
 
-ELSEWHERE = "To train on a cluster use --scheduler; to see the command use --dry-run."
+logger = logging.getLogger(__name__)
+
 MISSING_SOURCES_SHOWN = 3
+# With less of its memory free, a GPU counts as in use; with less than the second, as full.
+FREE_GPU_SHARE = 0.9
+LEAST_FREE_GIB = 1
 
 
 def check_plan(plan: LaunchPlan) -> LaunchPlan:
     """The plan, with what the checks found added to its warnings and problems."""
-    found = Findings(list(plan.warnings), [*plan.settings.refusals, *plan.problems])
-    # A pod has files of its own, which this machine cannot see.
-    if not (plan.is_remote and plan.settings.launch.scheduler == "kubernetes"):
-        _check_folder(plan, found)
-        if plan.settings.bundled:
-            _check_training(plan, found)
-    _check_gpus_are_free(plan, found)
-    return replace(plan, warnings=found.warnings, problems=found.problems)
+    findings = Findings()
+    if plan.capabilities.shares_files or not plan.topology.is_remote:
+        _check_folders(plan.paths, findings)
+        if plan.entry_point.is_bundled:
+            _check_training(plan, findings)
+    _check_gpus_are_free(plan.topology, findings)
+    return plan.with_findings(findings)
 
 
-@contextlib.contextmanager
-def _noting(found: Findings, kind: FailureKind | None = None) -> Iterator[None]:
-    try:
-        yield
-    except LaunchError as problem:
-        problem.kind = kind or problem.kind
-        found.problems.append(problem)
+def enforce_checks(plan: LaunchPlan) -> None:
+    """Raises all of a checked plan's problems at once, but for those that the user chose to skip."""
+    raise_all([problem.error for problem in plan.blocking_problems])
+    for problem in plan.problems:
+        logger.warning(f"launching in spite of this: {problem.error.message}")
+    if not plan.topology.is_remote:
+        check_port(plan.topology)
 
 
-def _existing_folder(path: Path) -> Path:
+def check_port(topology: Topology) -> None:
+    """Only a port that the user named. Any other is replaced if it turns out to be taken."""
+    port = topology.rendezvous.port
+    if topology.node_rank == 0 and topology.rendezvous.port_is_given and not port_is_free(port):
+        raise InputError(f"master_port {port} is in use on {socket.gethostname()}; choose another, or leave it out.")
+
+
+def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in [path.absolute(), *path.absolute().parents] if os.path.lexists(folder))
 
 
-def _check_folder(plan: LaunchPlan, found: Findings) -> None:
-    for folder in dict.fromkeys(
-        map(_existing_folder, (plan.paths.logs, plan.paths.checkpoints, plan.paths.tensorboard))
-    ):
+def _check_folders(paths: RunPaths, findings: Findings) -> None:
+    for folder in dict.fromkeys(map(_nearest_existing, (paths.logs, paths.checkpoints, paths.tensorboard))):
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-            found.problems.append(
-                InputError(f"{folder} is not a folder that you can write to.", "Choose another --work_dir.")
-            )
+            findings.block(InputError(f"{folder} is not a folder that you can write to.", "Choose another --work_dir."))
 
 
-def _check_training(plan: LaunchPlan, found: Findings) -> None:
+def _check_training(plan: LaunchPlan, findings: Findings) -> None:
     job, model = plan.job, None
+    # A config that is missing is a problem of the plan already.
     if os.path.exists(job.model.config_path) or is_hub_name(job.model.config_path):
-        with _noting(found, CERTAIN):
+        with findings.collecting(certain=True):
             model = load_model_spec(job.model.config_path)
-            found.warnings += model.warnings
-    with _noting(found):
+            findings.warn(*model.warnings)
+    with findings.collecting():
         choose_tokenizer(job.model.tokenizer_path, model.vocab_size if model else None)
-    _check_data(plan, found)
-    if not model or job.data.only_run_dataloader:
-        return
-    with _noting(found, CERTAIN):
-        check_tensor_parallel(model.text_config, job.parallel.tp_size)
-    if plan.start and plan.start.checkpoint and job.model.strict_state_dict:
-        with _noting(found):
-            check_same_shape(plan.start.checkpoint.manifest.model, model.config, plan.start.checkpoint.path)
-    memories = [gpu.memory_gib for gpu in plan.gpus[: plan.n_gpus] if gpu.memory_gib]
-    card = GpuSpec(plan.gpus[0].name or "GPU", min(memories)) if memories else None
-    if plan.batch and (
-        setup := workload_of(
-            model,
-            job.parallel,
-            ParallelDims.of(job.parallel, plan.nnodes * plan.n_gpus),
-            plan.batch,
-            job.batch.max_length,
-            card,
-        )
-    ):
-        _check_disk(plan, setup, found)
-        if not plan.is_remote:
-            _check_memory(plan, setup, card, found)
+    _check_data(job, findings)
+    if model and not job.data.only_run_dataloader:
+        _check_model(plan, model, findings)
 
 
-def _check_data(plan: LaunchPlan, found: Findings) -> None:
-    job = plan.job
+def _check_data(job: TrainJob, findings: Findings) -> None:
     sources: list[DataSource] = []
-    with _noting(found, CERTAIN):
+    with findings.collecting(certain=True):
         if job.data.data or os.path.isfile(job.data.dataset_config):
             sources, warnings = training_sources(job.data)
-            found.warnings += warnings
-        sources += named_sources(job.evaluation.eval_data, "eval_data", job.data)[0] if job.evaluation.eval_data else []
+            findings.warn(*warnings)
+        if job.evaluation.eval_data:
+            held_out, warnings = named_sources(job.evaluation.eval_data, "eval_data", job.data)
+            sources += held_out
+            findings.warn(*warnings)
     missing = Findings()
     for source in sources:
-        with _noting(missing):
+        with missing.collecting():
             check_source(source)
-    found.problems += missing.problems[:MISSING_SOURCES_SHOWN]
-    if (more := len(missing.problems) - MISSING_SOURCES_SHOWN) > 0:
-        found.problems.append(InputError(f"{more} more sources have such problems.", f"See {job.data.dataset_config}."))
+    findings.problems += missing.problems[:MISSING_SOURCES_SHOWN]
+    more = len(missing.problems) - MISSING_SOURCES_SHOWN
+    if more > 0:
+        findings.block(InputError(f"{more} more sources have such problems.", f"See {job.data.dataset_config}."))
 
 
-def _check_disk(plan: LaunchPlan, setup: Workload, found: Findings) -> None:
-    job, folder = plan.job, _existing_folder(plan.paths.checkpoints)
+def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None:
+    job, topology = plan.job, plan.topology
+    with findings.collecting(certain=True):
+        check_tensor_parallel(model.text_config, job.parallel.tp_size)
+    checkpoint = plan.start.checkpoint if plan.start else None
+    if checkpoint and job.model.strict_state_dict:
+        with findings.collecting():
+            check_same_shape(checkpoint.manifest.model, model.config, checkpoint.path)
+    if not plan.batch:
+        return
+    memories = [gpu.memory_gib for gpu in topology.used_gpus if gpu.memory_gib]
+    gpu = GpuSpec(topology.used_gpus[0].name or "GPU", min(memories)) if memories else None
+    dims = ParallelDims.of(job.parallel, topology.world_size)
+    work = workload_of(model, job.parallel, dims, plan.batch, job.batch.max_length, gpu)
+    if not work:
+        return
+    _check_disk(plan, work, findings)
+    if not topology.is_remote:
+        _check_memory(topology, work, gpu, findings)
+
+
+def _check_disk(plan: LaunchPlan, work: Workload, findings: Findings) -> None:
+    job, folder = plan.job, _nearest_existing(plan.paths.checkpoints)
     if not job.checkpoint.save or not folder.is_dir():
         return
-    done = plan.start.checkpoint.step if plan.start and plan.start.checkpoint and plan.start.keeps_step else 0
-    one, whole = (
-        checkpoint_bytes(setup),
-        run_disk_bytes(setup, job.checkpoint, None if job.batch.epochs else max(1, job.batch.train_iters - done)),
-    )
+    done = plan.start.stored.step if plan.start and plan.start.stored else 0
+    steps_left = None if job.batch.epochs else max(1, job.batch.train_iters - done)
+    one, whole = checkpoint_bytes(work), run_disk_bytes(work, job.checkpoint, steps_left)
     free = shutil.disk_usage(folder).free
     if free < one:
         message = f"A checkpoint takes {size(one)}, but {folder} has {size(free)} free."
-        found.problems.append(LaunchError(message, "Free some space, or choose another --work_dir."))
+        findings.block(LaunchError(message, "Free some space, or choose another --work_dir."))
     elif whole and free < whole:
-        found.warnings.append(
-            f"The checkpoints will take {size(whole)}, but {size(free)} are free; set --save_total_limit."
-        )
+        findings.warn(f"The checkpoints will take {size(whole)}, but {size(free)} are free; set --save_total_limit.")
 
 
-def _check_memory(plan: LaunchPlan, setup: Workload, card: GpuSpec | None, found: Findings) -> None:
-    state, memory = STATE_BYTES * setup.own_parameters, usable_memory()
-    on_cpu = plan.settings.launch.device == "cpu"
-    if (on_cpu or setup.offload) and state * plan.n_gpus > memory:
-        where = "this machine has no GPU in use, and" if on_cpu else "offload keeps them in the host, which has"
-        message = f"Weights and optimizer take {size(state * plan.n_gpus)} a node; {where} {size(memory)} of memory."
-        found.problems.append(LaunchError(message, ELSEWHERE if on_cpu else "Use more nodes."))
-    elif on_cpu and estimate_memory(setup).tensors * plan.n_gpus > memory:
-        found.warnings.append(
-            f"It may need {size(estimate_memory(setup).tensors * plan.n_gpus)} of the {size(memory)} of memory."
-        )
-    elif card and not fits(setup, card):
-        ways = suggestions(setup, card, plan.nnodes, limit=1)
-        hint = f"This would fit: {ways[0].flags}" if ways else "Use more GPUs, or a smaller max_length."
-        if not setup.offload and state > card.memory_gib * GIB:
-            message = f"Weights and optimizer alone take {size(state)} of each GPU's {card.memory_gib:.1f} GiB."
-            found.problems.append(LaunchError(message, hint))
+def _check_memory(topology: Topology, work: Workload, gpu: GpuSpec | None, findings: Findings) -> None:
+    state, host_memory = STATE_BYTES * work.own_parameters, usable_memory()
+    node_state = state * topology.nproc_per_node
+    on_cpu = topology.devices.kind == "cpu"
+    if (on_cpu or work.offload) and node_state > host_memory:
+        if on_cpu:
+            where = "this machine has no GPU in use, and"
+            hint = "To train on a cluster use --scheduler; to see the command use --dry-run."
         else:
-            found.warnings.append(
-                f"It may not fit: about {size(estimate_memory(setup).total)} of {card.memory_gib:.1f} GiB. {hint}"
-            )
+            where = "offload keeps them in the host, which has"
+            hint = "Use more nodes."
+        message = f"Weights and optimizer take {size(node_state)} per node; {where} {size(host_memory)} of memory."
+        findings.block(LaunchError(message, hint))
+    elif on_cpu:
+        needed = estimate_memory(work).tensors * topology.nproc_per_node
+        if needed > host_memory:
+            findings.warn(f"It may need {size(needed)} of the {size(host_memory)} of memory.", about_this_node=True)
+    elif gpu and not fits(work, gpu):
+        ways = suggestions(work, gpu, topology.nnodes, limit=1)
+        hint = f"This would fit: {ways[0].flags}" if ways else "Use more GPUs, or a smaller max_length."
+        if not work.offload and state > gpu.memory_bytes:
+            message = f"Weights and optimizer alone take {size(state)} of each GPU's {gpu.memory_gib:.1f} GiB."
+            findings.block(LaunchError(message, hint))
+        else:
+            message = f"It may not fit: about {size(estimate_memory(work).total)} of {gpu.memory_gib:.1f} GiB."
+            findings.warn(f"{message} {hint}", about_this_node=True)
 
 
-def _check_gpus_are_free(plan: LaunchPlan, found: Findings) -> None:
-    for gpu in plan.gpus[: plan.n_gpus]:
-        if gpu.memory_gib and gpu.free_gib is not None and (gpu.pids or gpu.free_gib < 0.9 * gpu.memory_gib):
-            owners = f" (processes {', '.join(map(str, gpu.pids))})" if gpu.pids else ""
-            message = f"GPU {gpu.index} is in use{owners}: {gpu.free_gib:.1f} of {gpu.memory_gib:.1f} GiB are free."
-            hint = "Wait for it, or choose others with CUDA_VISIBLE_DEVICES."
-            if gpu.free_gib < 1:
-                found.problems.append(LaunchError(message, hint))
-            else:
-                found.warnings.append(f"{message} {hint}")
+def _check_gpus_are_free(topology: Topology, findings: Findings) -> None:
+    for gpu in topology.used_gpus:
+        if not gpu.memory_gib or gpu.free_gib is None:
+            continue
+        if not gpu.pids and gpu.free_gib >= FREE_GPU_SHARE * gpu.memory_gib:
+            continue
+        owners = f" (processes {', '.join(map(str, gpu.pids))})" if gpu.pids else ""
+        message = f"GPU {gpu.index} is in use{owners}: {gpu.free_gib:.1f} of {gpu.memory_gib:.1f} GiB are free."
+        hint = "Wait for it, or choose others with CUDA_VISIBLE_DEVICES."
+        if gpu.free_gib < LEAST_FREE_GIB:
+            findings.block(LaunchError(message, hint))
+        else:
+            findings.warn(f"{message} {hint}", about_this_node=True)

@@ -4,21 +4,37 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.locate import PACKAGE
 from launcher.config.settings import Settings
-from launcher.hardware.gpus import Detection
+from launcher.hardware.host import usable_cores
 from launcher.hardware.network import LOOPBACK, LOOPBACK_INTERFACE
+from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
 
+# Printed commands and queued jobs hold this path, so it must not move.
 BUNDLED_ENTRY = PACKAGE / "pretrain" / "__main__.py"
-# glibc returns each large block to the system when it is freed, and the next update pays to fault it in again.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} | {
+KEEP_FREED_MEMORY = {
+    # glibc returns each large block to the system when it is freed, and the next step pays to fault it in again.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
     # Its caches of small blocks pin the gaps between large ones, which then cannot be reused.
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """The script that every rank runs."""
+
+    script: str
+    args: tuple[str, ...]
+    is_bundled: bool
+    torchrun: tuple[str, ...]
+    """The words that run torchrun in the script's environment."""
 
 
 def own_program(name: str, module: str) -> list[str]:
@@ -27,61 +43,71 @@ def own_program(name: str, module: str) -> list[str]:
     return [str(path)] if os.access(path, os.X_OK) else [sys.executable, "-m", module]
 
 
-def torchrun_command(settings: Settings, environ: Mapping[str, str], entry_args: Iterable[str]) -> list[str]:
-    launch = settings.launch
-    on_path = None if settings.bundled else shutil.which("torchrun", path=environ.get("PATH"))
-    address = launch.master_addr.strip("[]")
+def choose_entry_point(script: str, args: Sequence[str], environ: Mapping[str, str]) -> EntryPoint:
+    """With no `script`, the bundled one. The user's own gets the torchrun on their PATH, if there is one."""
+    on_path = shutil.which("torchrun", path=environ.get("PATH")) if script else None
+    torchrun = [on_path] if on_path else own_program("torchrun", "torch.distributed.run")
+    return EntryPoint(script or str(BUNDLED_ENTRY), tuple(args), is_bundled=not script, torchrun=tuple(torchrun))
+
+
+def torchrun_command(entry_point: EntryPoint, topology: Topology, run_id: str) -> list[str]:
+    """For remote nodes it is node 0's, with placeholders for what only that node will know."""
+    rendezvous = topology.rendezvous
+    address = rendezvous.address.strip("[]") or "NODE0"
+    if ":" in address:
+        address = f"[{address}]"
     # Underscores, as in the wrapper: torchrun before 2.0 knows no other spelling.
     options = [
-        f"--nnodes={launch.nnodes}",
-        f"--nproc_per_node={launch.n_gpus}",
-        f"--node_rank={launch.node_rank}",
-        f"--rdzv_id={settings.train.model_unique}",
-        f"--rdzv_backend={launch.rdzv_backend}",
-        f"--rdzv_endpoint={f'[{address}]' if ':' in address else address}:{launch.master_port}",
+        f"--nnodes={topology.nnodes}",
+        f"--nproc_per_node={topology.devices.per_node or 'gpu'}",
+        f"--node_rank={topology.node_rank}",
+        f"--rdzv_id={run_id}",
+        f"--rdzv_backend={rendezvous.backend}",
+        f"--rdzv_endpoint={address}:{rendezvous.port}",
     ]
-    if launch.rdzv_backend == "c10d":
+    if rendezvous.backend == "c10d":
         # Left to itself, c10d compares host names, and no node hosts the store if the endpoint is an alias.
-        options.append(f"--rdzv_conf=is_host={int(launch.node_rank == 0)}")
+        options.append(f"--rdzv_conf=is_host={int(topology.node_rank == 0)}")
     # `--` keeps torchrun from reading the script's options as its own. It expands $ in what follows.
-    script = [word.replace("$", "$$") for word in (launch.entry or str(BUNDLED_ENTRY), *entry_args)]
-    return [
-        *([on_path] if on_path else own_program("torchrun", "torch.distributed.run")),
-        *options,
-        "--",
-        *script,
-    ]
+    script = [word.replace("$", "$$") for word in (entry_point.script, *entry_point.args)]
+    return [*entry_point.torchrun, *options, "--", *script]
 
 
-def run_variables(settings: Settings, paths: RunPaths) -> dict[str, str]:
+def launch_variables(
+    settings: Settings, paths: RunPaths, topology: Topology, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """What torchrun gets on top of the user's environment. Remote nodes add their own tuning."""
     paths = paths.absolute()
-    return {
+    variables = {
         "FMLAUNCH_RUN_ID": paths.run_id,
         "FMLAUNCH_CHECKPOINT_DIR": str(paths.checkpoints),
         "FMLAUNCH_LOG_DIR": str(paths.logs),
         "FMLAUNCH_TENSORBOARD_DIR": str(paths.tensorboard),
-        "FMLAUNCH_DEVICE": settings.launch.device,
+        "FMLAUNCH_DEVICE": topology.devices.kind,
     }
-
-
-def node_variables(settings: Settings, detection: Detection, cores: int, environ: Mapping[str, str]) -> dict[str, str]:
-    launch = settings.launch
-    tuning = {"OMP_NUM_THREADS": str(max(1, cores // (launch.n_gpus or 1)))}
-    if launch.master_addr == LOOPBACK:
-        tuning["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-    if detection.mixed:
-        tuning["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-    if settings.bundled and launch.device == "cpu":
-        tuning |= KEEP_FREED_MEMORY
-    elif settings.bundled and "PYTORCH_ALLOC_CONF" not in environ:
-        tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if topology.is_remote:
+        return variables
     # The user's own values win, and are repeated so that the printed command is complete.
-    variables = {name: environ.get(name, value) for name, value in tuning.items()}
-    if launch.device == "cpu" and settings.chosen("device"):
+    for name, value in _tuning(topology, settings.bundled, environ).items():
+        variables[name] = environ.get(name, value)
+    if settings.machines.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif "CUDA_VISIBLE_DEVICES" in environ:
         variables["CUDA_VISIBLE_DEVICES"] = environ["CUDA_VISIBLE_DEVICES"]
     return variables
+
+
+def _tuning(topology: Topology, bundled: bool, environ: Mapping[str, str]) -> dict[str, str]:
+    tuning = {"OMP_NUM_THREADS": str(max(1, usable_cores() // topology.nproc_per_node))}
+    if topology.rendezvous.address == LOOPBACK:
+        tuning["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+    if topology.devices.mixed:
+        tuning["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML numbers them.
+    if bundled and topology.devices.kind == "cpu":
+        tuning |= KEEP_FREED_MEMORY
+    elif bundled and "PYTORCH_ALLOC_CONF" not in environ:
+        tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return tuning
 
 
 def quote(word: object) -> str:
@@ -94,4 +120,14 @@ def quote(word: object) -> str:
 
 
 def shell_line(command: Iterable[object], env: Mapping[str, str] | None = None) -> str:
-    return " ".join([*(f"{name}={quote(value)}" for name, value in (env or {}).items()), *map(quote, command)])
+    """A command with its variables, ready to paste into bash."""
+    assignments = [f"{name}={quote(value)}" for name, value in (env or {}).items()]
+    return " ".join([*assignments, *map(quote, command)])
+
+
+def command_for(verb: str, paths: RunPaths, *more: str) -> str:
+    """The fmlaunch command that a message suggests for a run."""
+    words = ["fmlaunch", verb, paths.run_id]
+    if os.path.abspath(paths.work_dir) != os.path.abspath("data"):
+        words += ["--work_dir", paths.work_dir]
+    return shell_line([*words, *more])

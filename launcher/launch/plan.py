@@ -2,32 +2,29 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from launcher.config.fm9g.arguments import wrapper_args
 from launcher.config.job import TrainJob
-from launcher.config.locate import MODEL, is_hub_name, missing_config
-from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.launching import RecoverySettings, SchedulerSettings
 from launcher.config.parallel import BatchLayout, ParallelDims, batch_layout
 from launcher.config.settings import Settings
 from launcher.config.trainer_args import render_trainer_args, with_arguments
-from launcher.errors import FailureKind, InputError, LaunchError
-from launcher.hardware.gpus import Detection, Gpu
-from launcher.hardware.host import usable_cores, usable_threads
-from launcher.launch import files, topology
+from launcher.errors import InputError
+from launcher.hardware.host import usable_threads
 from launcher.launch.allocation import Allocation, read_allocation
-from launcher.launch.command import node_variables, run_variables, torchrun_command
-from launcher.launch.topology import Findings
+from launcher.launch.capabilities import Capabilities
+from launcher.launch.command import EntryPoint, choose_entry_point, launch_variables, torchrun_command
+from launcher.launch.devices import devices_to_request, local_devices
+from launcher.launch.findings import Findings, PlanWarning, Problem
+from launcher.launch.nodes import Nodes, check_master_addr, nodes_to_request, port_of_run, running_nodes
+from launcher.launch.resolve import resolve_job, with_implied_values
+from launcher.launch.topology import Rendezvous, Topology
 from launcher.launch.warnings import idle_settings, likely_slips
-from launcher.runs.ids import derive_run_id
+from launcher.runs.ids import check_run_names, new_run_id
 from launcher.runs.paths import RunPaths
-from launcher.runs.resume import Start, changes_since, choose_start
-from launcher.storage import Json
-
-CERTAIN = FailureKind.CHECK
-"""The kind of a problem that even a dry run refuses."""
-NOAM_WARMUP = 100
-"""ModelScope's, whose users ask for this schedule."""
+from launcher.runs.record import DryRun, ReportedGpu, RunFolders
+from launcher.runs.resume import Start, changes_since, choose_start, is_finished
 
 
 @dataclass(frozen=True)
@@ -35,185 +32,193 @@ class LaunchPlan:
     requested: Settings
     """What the user asked for, with the run's ID: all that a resume or another node needs."""
     settings: Settings
-    """The same, with all that was derived from it on this machine."""
+    """The same, with all that was derived on this machine. It is for showing; act on the typed parts below."""
     paths: RunPaths
     job: TrainJob
-    entry_args: list[str]
-    command: list[str]
-    env: dict[str, str]
-    gpus: list[Gpu]
-    allocation: Allocation | None
-    is_remote: bool
-    """Whether the nodes are other machines, whose hardware is unknown here."""
-    start: Start | None = None
-    batch: BatchLayout | None = None
-    warnings: list[str] = field(default_factory=list)
-    problems: list[LaunchError] = field(default_factory=list)
+    entry_point: EntryPoint
+    topology: Topology
+    capabilities: Capabilities
+    scheduler: SchedulerSettings
+    recovery: RecoverySettings
+    env: Mapping[str, str]
+    start: Start | None
+    """None for another entry point, and where a problem says why."""
+    batch: BatchLayout | None
+    """The same; and None where the number of processes is not known yet."""
+    warnings: tuple[PlanWarning, ...]
+    problems: tuple[Problem, ...]
 
     @property
     def run_id(self) -> str:
         return self.paths.run_id
 
     @property
-    def nnodes(self) -> int:
-        return self.settings.launch.nnodes or 1
+    def command(self) -> list[str]:
+        return torchrun_command(self.entry_point, self.topology, self.run_id)
 
     @property
-    def node_rank(self) -> int:
-        return self.settings.launch.node_rank or 0
+    def is_finished(self) -> bool:
+        """Whether it would have nothing left to train."""
+        return self.start is not None and is_finished(self.job, self.start)
 
     @property
-    def n_gpus(self) -> int:
-        return self.settings.launch.n_gpus or 1
+    def skips_checks(self) -> bool:
+        return self.requested.entry.skip_checks
+
+    @property
+    def blocking_problems(self) -> list[Problem]:
+        return [problem for problem in self.problems if not (self.skips_checks and problem.skippable)]
 
     @property
     def changes(self) -> list[str]:
         """How this launch differs from the run that it resumes."""
-        stored = self.start and self.start.stored
+        stored = self.start.stored if self.start else None
         if not stored:
             return []
         changes = changes_since(stored, self.job)
-        if stored.world_size != self.nnodes * self.n_gpus and self.batch:
-            changes.append(f"processes {stored.world_size} -> {self.nnodes * self.n_gpus}")
+        if self.batch and stored.world_size != self.topology.world_size:
+            changes.append(f"processes {stored.world_size} -> {self.topology.world_size}")
         if self.batch and stored.global_batch_size != self.batch.global_batch_size:
-            changes.append(f"rows an update {stored.global_batch_size} -> {self.batch.global_batch_size}")
+            changes.append(f"rows per step {stored.global_batch_size} -> {self.batch.global_batch_size}")
         return changes
 
-    def to_json(self, script: str | None = None) -> Json:
+    def with_findings(self, findings: Findings) -> "LaunchPlan":
+        """With the warnings and problems of a later check."""
+        return replace(
+            self, warnings=(*self.warnings, *findings.warnings), problems=(*self.problems, *findings.problems)
+        )
+
+    def meeting_at(self, address: str | None = None, port: int | None = None) -> "LaunchPlan":
+        """With the endpoint that the node itself has found to work."""
+        before = self.topology.rendezvous
+        rendezvous = replace(before, address=address or before.address, port=port or before.port)
+        return replace(self, topology=replace(self.topology, rendezvous=rendezvous))
+
+    def report(self, script: str | None = None) -> DryRun:
         paths = self.paths.absolute()
-        return {
-            "run_id": self.run_id,
-            "settings": {key: one.to_json() for key, one in self.settings.report().items()},
-            "command": self.command,
-            "entry_args": self.entry_args,
-            "env": self.env,
-            "paths": {name: str(getattr(paths, name)) for name in ("checkpoints", "logs", "tensorboard")},
-            "gpus": [{key: getattr(gpu, key) for key in ("index", "uuid", "name", "memory_gib")} for gpu in self.gpus],
-            "start": self.start and self.start.describe(),
-            "warnings": self.warnings + [f"{problem.message} {problem.hint}" for problem in self.problems],
-            "script": script,
-        }
+        problems = [f"{problem.error.message} {problem.error.hint}" for problem in self.problems]
+        return DryRun(
+            run_id=self.run_id,
+            settings=self.settings.report(),
+            command=self.command,
+            entry_args=list(self.entry_point.args),
+            env=dict(self.env),
+            paths=RunFolders(
+                checkpoints=str(paths.checkpoints), logs=str(paths.logs), tensorboard=str(paths.tensorboard)
+            ),
+            gpus=[ReportedGpu.model_validate(gpu, from_attributes=True) for gpu in self.topology.devices.gpus],
+            start=self.start.describe() if self.start else None,
+            warnings=[warning.text for warning in self.warnings] + problems,
+            script=script,
+        )
 
 
 def make_plan(
     requested: Settings,
+    capabilities: Capabilities,
     environ: Mapping[str, str],
-    node: Allocation | None = None,
-    frozen: Mapping[str, str] | None = None,
+    place: Allocation | None = None,
+    frozen_configs: Mapping[str, str] | None = None,
 ) -> LaunchPlan:
-    """Reads files and NVML; writes nothing. `node` is the place that a submitted job gave this machine."""
-    findings = Findings(list(requested.warnings))
-    scheduled = node is None and requested.launch.scheduler != "local"
-    allocation = None if scheduled else node or read_allocation(environ)
-    settings = _entry_defaults(files.adopt_pretrained(files.expand_home(requested)))
-    settings = topology.place_request(settings) if scheduled else topology.place_nodes(settings, allocation, findings)
-    fans_out = bool(allocation and allocation.needs_srun and settings.launch.nnodes != 1)
-    is_remote = scheduled or (fans_out and node is None and requested.launch.node_rank is None)
+    """Reads files and NVML; writes nothing. `capabilities` are those of the scheduler that `requested` names.
 
-    settings = topology.derive_port(derive_run_id(settings, environ, _shared_job(settings, allocation, scheduled)))
-    requested = requested.derive(settings["model_unique"].where, model_unique=settings.train.model_unique)
-    paths, detection = RunPaths.of(settings), Detection()
-    if not is_remote:
-        settings, detection = topology.choose_devices(settings, environ, findings)
-    job = files.locate_files(settings, paths, frozen or {}, findings)
-    entry_args = _entry_args(settings, job, findings)
+    On a node of a job that was started elsewhere, `place` is this machine's place in it, and `frozen_configs` are
+    the job's own copies of its configs.
+    """
+    findings = Findings(problems=[Problem(refusal, skippable=False) for refusal in requested.refusals])
+    findings.warn(*requested.warnings)
+    settings = with_implied_values(requested)
+
+    if capabilities.starts_nodes and place is None:
+        nodes = nodes_to_request(settings, capabilities, findings)
+    else:
+        nodes = running_nodes(settings, place or read_allocation(environ), findings)
+    if not settings.names.model_unique:
+        run_id, reason = new_run_id(settings, environ, nodes.shared_job)
+        requested = requested.derive(reason, model_unique=run_id)
+        settings = settings.derive(reason, model_unique=run_id)
+    check_run_names(settings)
+    paths = RunPaths.of(settings)
+    topology = _topology(settings, nodes, capabilities, environ, findings)
+
+    job = resolve_job(settings, paths, frozen_configs or {}, findings)
+    entry_point = choose_entry_point(settings.entry.script, _entry_args(settings, job, findings), environ)
+    start = batch = None
     if settings.bundled:
         job = with_arguments(job, settings.extra_args)
-    env = run_variables(settings, paths)
-    if not is_remote:
-        env |= node_variables(settings, detection, usable_cores(), environ)
-        if (settings.launch.n_gpus or 1) > usable_threads():
-            findings.warnings.append(f"{settings.launch.n_gpus} ranks share {usable_threads()} cores; ask for more.")
-    findings.warnings += [*idle_settings(settings, environ), *likely_slips(requested)]
+        start, batch = _start_and_batch(job, paths, topology, settings.chosen("n_gpus"), findings)
+    findings.warn(*idle_settings(settings, job, capabilities, topology.devices.kind, environ), *likely_slips(requested))
 
-    start, batch = _start_and_batch(settings, job, paths, findings) if settings.bundled else (None, None)
-    if batch:
-        sizes = {
-            "batch_size": batch.batch_size,
-            "grad_accum": batch.grad_accum,
-            "global_batch_size": batch.global_batch_size,
-        }
-        settings = settings.derive("global batch", **{k: v for k, v in sizes.items() if settings[k].value != v})
-    # The nodes of a remote job fill in their own rank and node 0's address.
-    first_node: Json = {"node_rank": 0, "master_addr": "NODE0", "n_gpus": "gpu"} if is_remote else {}
-    shown = settings.derive("", **{k: v for k, v in first_node.items() if not settings[k].value})
-    command = torchrun_command(shown, environ, entry_args)
+    shown = settings
+    for derivation in findings.derivations:
+        shown = shown.derive(derivation.reason, **{derivation.key: derivation.value})
     return LaunchPlan(
-        requested, settings, paths, job, entry_args, command, env, detection.gpus, allocation, is_remote,
-        start, batch, findings.warnings, findings.problems,
-    )  # fmt: skip
+        requested=requested,
+        settings=shown,
+        paths=paths,
+        job=job,
+        entry_point=entry_point,
+        topology=topology,
+        capabilities=capabilities,
+        scheduler=shown.scheduler,
+        recovery=shown.recovery,
+        env=launch_variables(settings, paths, topology, environ),
+        start=start,
+        batch=batch,
+        warnings=tuple(findings.warnings),
+        problems=tuple(findings.problems),
+    )
 
 
-def plan_for_advice(requested: Settings, environ: Mapping[str, str]) -> LaunchPlan:
-    """The bundled entry point's plan for these settings, for commands that only look at a launch."""
-    if not requested.bundled:
-        requested = replace(requested.without("entry", "pass_settings"), extra_args=())
-    if requested.launch.scheduler != "ssh" and not requested.launch.n_gpus:
-        requested = requested.without("scheduler")
-    return make_plan(requested, environ)
-
-
-def model_of(plan: LaunchPlan) -> ModelSpec:
-    name, train = plan.job.model.config_path, plan.settings.train
-    if not os.path.exists(name) and not is_hub_name(name):
-        raise missing_config(MODEL, train.model_config_ or train.config)
-    return load_model_spec(name)
-
-
-def _entry_defaults(settings: Settings) -> Settings:
-    """The defaults that depend on which script runs."""
-    if settings.bundled:
-        if not settings.launch.pass_settings:
-            raise InputError("pass_settings False needs another script.", "Name it with --entry.")
-        derived: Json = {"stop_when_end": True}
-        if settings.train.lr_scheduler == "noam":
-            derived["warmup_iters"] = NOAM_WARMUP
-    else:
-        if settings.train.lr == "auto":
-            raise InputError("lr auto needs the bundled entry point.", "Run `fmlaunch lr`, and pass its number.")
-        derived = {"max_restarts": 0} | ({"offload": True} if settings.launch.pass_settings else {})
-    reason = "bundled entry point" if settings.bundled else "another entry point"
-    return settings.derive(reason, **{key: value for key, value in derived.items() if not settings.chosen(key)})
-
-
-def _shared_job(settings: Settings, allocation: Allocation | None, scheduled: bool) -> str:
-    launch = settings.launch
-    by_hand = not scheduled and (launch.nnodes or 1) > 1
-    return (allocation.job_id if allocation else "") or (launch.master_addr if by_hand else "")
+def _topology(
+    settings: Settings, nodes: Nodes, capabilities: Capabilities, environ: Mapping[str, str], findings: Findings
+) -> Topology:
+    check_master_addr(nodes.master_addr)
+    port = nodes.master_port
+    if port is None:
+        port = port_of_run(settings.names.model_unique)
+        findings.derive("run ID", master_port=port)
+    rendezvous = Rendezvous(
+        backend=settings.machines.rdzv_backend,
+        address=nodes.master_addr,
+        port=port,
+        address_is_given=bool(settings.machines.master_addr),
+        port_is_given=settings.machines.master_port is not None,
+    )
+    if nodes.is_remote:
+        return Topology(nodes, devices_to_request(settings, nodes, capabilities, findings), rendezvous)
+    topology = Topology(nodes, local_devices(settings, capabilities, environ, findings), rendezvous)
+    if topology.nproc_per_node > usable_threads():
+        text = f"{topology.nproc_per_node} ranks share {usable_threads()} cores; ask for more."
+        findings.warn(text, about_this_node=True)
+    return topology
 
 
 def _entry_args(settings: Settings, job: TrainJob, findings: Findings) -> list[str]:
     if settings.bundled:
         return [*render_trainer_args(job), *settings.extra_args]
-    if not os.path.isfile(settings.launch.entry):
-        problem = InputError(f"{settings.describe('entry')} does not exist.", "Name a Python script.")
-        findings.problems.append(problem)
-    return [
-        *(wrapper_args(job) if settings.launch.pass_settings else []),
-        *settings.extra_args,
-    ]
+    if not os.path.isfile(settings.entry.script):
+        findings.block(InputError(f"{settings.describe('entry')} does not exist.", "Name a Python script."))
+    if settings.entry.pass_settings:
+        return [*wrapper_args(job), *settings.extra_args]
+    return list(settings.extra_args)
 
 
 def _start_and_batch(
-    settings: Settings, job: TrainJob, paths: RunPaths, findings: Findings
+    job: TrainJob, paths: RunPaths, topology: Topology, size_is_given: bool, findings: Findings
 ) -> tuple[Start | None, BatchLayout | None]:
-    launch = settings.launch
-    start = batch = None
-    try:
-        start = choose_start(
-            job.checkpoint, job.model.pretrained_model, paths.checkpoints if job.checkpoint.save else None
-        )
-    except InputError as problem:
-        findings.problems.append(problem)
-    try:
-        if launch.n_gpus:
-            batch = batch_layout(
-                job.batch,
-                ParallelDims.of(job.parallel, launch.n_gpus * (launch.nnodes or 1)),
-                start.stored_batch if start else None,
-            )
-    except InputError as problem:
+    """What each rank of the bundled entry point will work out for itself, so that it can be checked and shown."""
+    start = layout = None
+    with findings.collecting():
+        folder = paths.checkpoints if job.checkpoint.save else None
+        start = choose_start(job.checkpoint, job.model.pretrained_model, folder)
+    if topology.devices.per_node is not None:
         # With the number of processes given, no other machine would make the sums work.
-        problem.kind = CERTAIN if settings.chosen("n_gpus") else problem.kind
-        findings.problems.append(problem)
-    return start, batch
+        with findings.collecting(certain=size_is_given):
+            dims = ParallelDims.of(job.parallel, topology.world_size)
+            layout = batch_layout(job.batch, dims, start.stored_batch if start else None)
+    if layout:
+        for key in ("batch_size", "grad_accum", "global_batch_size"):
+            if getattr(layout, key) != getattr(job.batch, key):
+                findings.derive("global batch", **{key: getattr(layout, key)})
+    return start, layout

@@ -1,20 +1,57 @@
-"""How an attempt ended, as the run's events record it."""
+"""A run's life as the launcher records it in events.jsonl: submissions, and the start and end of each attempt."""
 
+import time
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, LaunchError
+from pydantic import BeforeValidator, Field
+
+from launcher import formats
+from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, FailureKind, LaunchError
+from launcher.runs.paths import RunPaths
+from launcher.runs.stop import StopReason
+from launcher.storage import RecordLine, read_lines, validate_line
+from launcher.strenum import StrEnum
 
 
-@dataclass
+class RunState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    """Ended early on request, or by a time limit or a preemption. It can be resumed."""
+    LOST = "lost"
+    """It vanished without recording an end."""
+
+    @property
+    def is_active(self) -> bool:
+        return self in (RunState.QUEUED, RunState.RUNNING)
+
+
+class NextAction(StrEnum):
+    """How a run goes on after an attempt that did not finish it."""
+
+    RESTART = "restart"
+    """At once, on the same nodes."""
+    REQUEUE = "requeue"
+    """Once the scheduler starts the job again."""
+
+
+@dataclass(frozen=True)
 class Diagnosis:
-    kind: str
+    """Who failed first, why, and what to try. Events store these fields."""
+
+    kind: FailureKind
     cause: str
     hint: str = ""
     rank: int | None = None
     host: str = ""
     log: str = ""
     frames: list[str] = field(default_factory=list)
+    """The lines of the traceback or the log that matter."""
     retry: bool = True
+    """Whether a restart could help."""
     time: float = 0.0
 
     @classmethod
@@ -22,14 +59,81 @@ class Diagnosis:
         return cls(error.kind, error.message, error.hint, retry=error.retryable)
 
     def describe(self) -> str:
-        who = f"Rank {self.rank}" if self.rank is not None else "The job"
-        lines = [f"{who}{f' on {self.host}' if self.host else ''} failed: {self.cause}"]
-        lines += [f"    {frame}" for frame in self.frames]
-        lines += [f"  {label}: {text}" for label, text in (("Log", self.log), ("Try", self.hint)) if text]
+        who = "The job" if self.rank is None else f"Rank {self.rank}"
+        if self.host:
+            who += f" on {self.host}"
+        lines = [f"{who} failed: {self.cause}", *(f"    {frame}" for frame in self.frames)]
+        if self.log:
+            lines.append(f"  Log: {self.log}")
+        if self.hint:
+            lines.append(f"  Try: {self.hint}")
         return "\n".join(lines)
 
 
-def exit_status(outcome: str, diagnosis: Diagnosis | None) -> int:
-    if diagnosis and diagnosis.kind == "input":
+class _Event(RecordLine):
+    FORMAT = formats.RUN_EVENTS
+
+    event: str
+    time: float = Field(default_factory=time.time)
+
+
+class Submitted(_Event):
+    event: Literal["submitted"] = "submitted"
+    scheduler: str
+
+
+class Started(_Event):
+    event: Literal["started"] = "started"
+    job: str
+    """Names one launch, across its restarts and requeues."""
+    host: str
+    nnodes: int
+    log_offset: int = 0
+    """The size of job.log at that time."""
+
+
+class Ended(_Event):
+    event: Literal["ended"] = "ended"
+    outcome: RunState
+    next: NextAction | None = None
+    step: int | None = None
+    diagnosis: Diagnosis | None = None
+    job: str | None = None
+    """None where no node wrote it, but the command that refused or cancelled the job."""
+    progress: int = 0
+    """Grows whenever work has been kept, so that restarts without progress can be counted."""
+    stop: Annotated[StopReason | None, BeforeValidator(lambda text: text or None)] = None
+
+
+RunEvent = Submitted | Started | Ended
+EVENT_TYPES: dict[str, type[RunEvent]] = {"submitted": Submitted, "started": Started, "ended": Ended}
+
+
+def read_events(paths: RunPaths) -> list[RunEvent]:
+    """In order. Damaged lines are passed over."""
+    events: list[RunEvent] = []
+    for line in read_lines(paths.events, formats.RUN_EVENTS):
+        kind = EVENT_TYPES.get(str(line.get("event")))
+        event = validate_line(kind, line) if kind else None
+        if event:
+            events.append(event)
+    return events
+
+
+def events_size(paths: RunPaths) -> int:
+    """Grows with every event: a cheap way to wait for the next."""
+    try:
+        return paths.events.stat().st_size
+    except OSError:
+        return 0
+
+
+def exit_status(outcome: RunState, diagnosis: Diagnosis | None = None) -> int:
+    if diagnosis and diagnosis.kind is FailureKind.INPUT:
         return EXIT_BAD_INPUT
-    return {"finished": 0, "stopped": EXIT_STOPPED}.get(outcome, EXIT_FAILED)
+    return {RunState.FINISHED: 0, RunState.STOPPED: EXIT_STOPPED}.get(outcome, EXIT_FAILED)
+
+
+def outcome_of(status: int) -> RunState:
+    """What fmlaunch's exit status says of the run."""
+    return {0: RunState.FINISHED, EXIT_STOPPED: RunState.STOPPED}.get(status, RunState.FAILED)

@@ -9,29 +9,45 @@ import threading
 import time
 from pathlib import Path
 
+from launcher import formats
 from launcher.errors import InputError
-from launcher.storage import FORMAT, Json, read_json
+from launcher.storage import RecordFile
 
 EXPIRY_S = 60
 RENEW_S = 5
+# Of the fields of /proc/PID/stat that follow the process's state.
+START_TIME_FIELD = 18
+
+
+class LeaseHolder(RecordFile):
+    FORMAT = formats.LEASE
+
+    host: str
+    pid: int
+    space: str = ""
+    """Equal for two processes exactly when each can look the other up by its id."""
+    started: str | None = None
+    """When the process started, in ticks since boot. With its id, that names it for good."""
+    job: str | None = None
+    start: str | None = None
+    """Differs between the lives of one job."""
 
 
 @functools.cache
 def _process_space() -> str:
-    """Equal for two processes exactly when each can look the other up by its id."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
         return ""
 
 
-def _started(pid: int) -> str | None:
-    """When a live process started, in ticks since boot: with its id, that names it for good."""
+def _start_time(pid: int) -> str | None:
+    """None unless the process is alive."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
-    return None if state == "Z" else fields[18]
+    return None if state == "Z" else fields[START_TIME_FIELD]
 
 
 class Lease:
@@ -42,22 +58,25 @@ class Lease:
         self._file: Path | None = None
         self._released = threading.Event()
 
-    def holder(self) -> Json | None:
+    def holder(self) -> LeaseHolder | None:
+        """None if nobody holds it, or its holder is dead."""
         return self._inspect()[1]
 
-    def acquire(self, **details: str) -> bool:
+    def acquire(self, job: str | None = None, start: str | None = None) -> bool:
         """A holder with the same `job` but another `start` is an earlier life of the caller, and gives way."""
         self.folder.mkdir(parents=True, exist_ok=True)
         number, holder = self._inspect()
-        if holder and not (
-            "start" in details and holder.get("job") == details["job"] and holder.get("start") != details["start"]
-        ):
-            return False
+        if holder:
+            is_earlier_life = start is not None and holder.job == job and holder.start != start
+            if not is_earlier_life:
+                return False
         pid, path = os.getpid(), self.folder / str(number + 1)
-        own = {"host": socket.gethostname(), "space": _process_space(), "pid": pid, "started": _started(pid)}
+        own = LeaseHolder(
+            host=socket.gethostname(), pid=pid, space=_process_space(), started=_start_time(pid), job=job, start=start
+        )
         try:
             with path.open("x") as file:
-                json.dump({"format": FORMAT, **own, **details}, file)
+                json.dump({"format": own.FORMAT.version, **own.to_json()}, file)
         except FileExistsError:
             return False
         (self.folder / str(number - 1)).unlink(missing_ok=True)
@@ -74,7 +93,7 @@ class Lease:
     def abandon(self) -> None:
         """Release it from a part of the process that did not acquire it."""
         number, holder = self._inspect()
-        if holder and (holder["host"], holder["pid"]) == (socket.gethostname(), os.getpid()):
+        if holder and (holder.host, holder.pid) == (socket.gethostname(), os.getpid()):
             (self.folder / str(number)).unlink(missing_ok=True)
 
     def _renew(self, path: Path) -> None:
@@ -82,34 +101,38 @@ class Lease:
             with contextlib.suppress(OSError):
                 os.utime(path)
 
-    def _inspect(self) -> tuple[int, Json | None]:
+    def _inspect(self) -> tuple[int, LeaseHolder | None]:
+        """The highest number in the folder, and its holder if that is alive."""
         number = 0
         try:
             number = max((int(name) for name in os.listdir(self.folder) if name.isdigit()), default=0)
             path = self.folder / str(number)
-            holder = read_json(path) or {"host": "an unknown host", "pid": 0}
+            # A file that is not written yet is held all the same.
+            holder = LeaseHolder.read(path) or LeaseHolder(host="an unknown host", pid=0)
             age = time.time() - path.stat().st_mtime
         except OSError:
             return number, None
-        if _process_space() and holder.get("space") == _process_space() and os.access("/proc/1/stat", os.R_OK):
-            return number, holder if _started(holder["pid"]) == holder["started"] else None
-        return number, holder if age < EXPIRY_S else None
+        # Some systems hide other users' processes, and then only the file's age tells.
+        can_look_up = bool(holder.space) and holder.space == _process_space() and os.access("/proc/1/stat", os.R_OK)
+        is_alive = _start_time(holder.pid) == holder.started if can_look_up else age < EXPIRY_S
+        return number, holder if is_alive else None
 
 
-HEAD = "head"
-"""In place of a node's number: the fmlaunch that holds the SSH connections."""
+def node_lease(control: Path, node_rank: int) -> Lease:
+    return Lease(control / f"lock-{node_rank}")
 
 
-def node_lease(control: Path, node: int | str) -> Lease:
-    return Lease(control / f"lock-{node}")
+def head_lease(control: Path) -> Lease:
+    """That of the fmlaunch that holds a run's SSH connections."""
+    return Lease(control / "lock-head")
 
 
-def run_holder(control: Path) -> Json | None:
-    return node_lease(control, 0).holder() or node_lease(control, HEAD).holder()
+def run_holder(control: Path) -> LeaseHolder | None:
+    return node_lease(control, 0).holder() or head_lease(control).holder()
 
 
-def already_running(run_id: str, holder: Json | None) -> InputError:
-    where = f" on {holder['host']} (process {holder['pid']})" if holder else ""
+def already_running(run_id: str, holder: LeaseHolder | None) -> InputError:
+    where = f" on {holder.host} (process {holder.pid})" if holder else ""
     return InputError(
         f"Run {run_id} is already running{where}.",
         "Stop it with `fmlaunch stop`, or choose another --model_unique. A vanished run's lock expires in a minute.",

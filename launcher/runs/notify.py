@@ -1,35 +1,38 @@
 """Running the user's `on_event` command."""
 
 import json
+import logging
 import shlex
 import subprocess
 import threading
 import time
 
-from launcher.console import warn
+from launcher.runs.events import Ended, RunState
 from launcher.runs.paths import RunPaths
-from launcher.storage import Json
+
+logger = logging.getLogger(__name__)
 
 TIMEOUT_S = 30
-NAMES = {"finished": "finish", "failed": "failure", "stopped": "stop"}
+STDERR = 2
+EVENT_NAMES = {RunState.FINISHED: "finish", RunState.FAILED: "failure", RunState.STOPPED: "stop"}
 
 
-def notify(command: str, paths: RunPaths, ended: Json) -> None:
+def notify(command: str, paths: RunPaths, ended: Ended) -> None:
     """In the background, so that it delays no restart; the process waits for it before it exits."""
-    if command:
-        name = "restart" if ended.get("next") else NAMES[ended["outcome"]]
-        event = {
-            "event": name,
-            "run_id": paths.run_id,
-            "time": time.time(),
-            "logs": str(paths.absolute().logs),
-        }
-        threading.Thread(target=_run, args=[command, event | ended]).start()
+    if not command:
+        return
+    message = {
+        "event": "restart" if ended.next else EVENT_NAMES[ended.outcome],
+        "run_id": paths.run_id,
+        "time": time.time(),
+        "logs": str(paths.absolute().logs),
+        **ended.model_dump(include={"outcome", "next", "step", "diagnosis"}),
+    }
+    threading.Thread(target=_run, args=[command, json.dumps(message)]).start()
 
 
-def _run(command: str, event: Json) -> None:
+def _run(command: str, line: str) -> None:
     try:
-        text = json.dumps(event).encode() + b"\n"
-        subprocess.run(shlex.split(command), input=text, stdout=2, timeout=TIMEOUT_S, check=True)
+        subprocess.run(shlex.split(command), input=f"{line}\n".encode(), stdout=STDERR, timeout=TIMEOUT_S, check=True)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        warn(f"on_event failed: {error}")
+        logger.warning(f"on_event failed: {error}")

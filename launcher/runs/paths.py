@@ -7,7 +7,9 @@ from pathlib import Path
 
 from launcher.config.settings import Settings
 
-METRICS, TRAINER_EVENTS, FINAL = "metrics.jsonl", "trainer.jsonl", "final"
+METRICS = "metrics.jsonl"
+TRAINER_EVENTS = "trainer.jsonl"
+FINAL = "final"
 
 
 def logs_root(work_dir: str) -> str:
@@ -22,8 +24,8 @@ class RunPaths:
 
     @classmethod
     def of(cls, settings: Settings) -> "RunPaths":
-        work_dir = os.path.expanduser(settings.launch.work_dir) or "."
-        return cls(work_dir, settings.train.model_unique, settings.train.exp_group)
+        work_dir = os.path.expanduser(settings.entry.work_dir) or "."
+        return cls(work_dir, settings.names.model_unique, settings.names.exp_group)
 
     # The entry point gets these as text, in the wrapper's spelling.
     @property
@@ -67,6 +69,10 @@ class RunPaths:
         return self.logs / "run.json"
 
     @property
+    def launches(self) -> Path:
+        return self.logs / "launches"
+
+    @property
     def events(self) -> Path:
         return self.logs / "events.jsonl"
 
@@ -97,6 +103,7 @@ class RunPaths:
 
     @property
     def outcome(self) -> Path:
+        """What node 0 tells the job's script: `running`, `requeue`, or the exit status."""
         return self.control / "outcome"
 
     @property
@@ -105,6 +112,7 @@ class RunPaths:
 
     @property
     def script_exit(self) -> Path:
+        """The exit status of the job's script, which writes it itself."""
         return self.control / "exit"
 
     def rank_log(self, rank: int) -> Path:

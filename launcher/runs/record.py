@@ -1,71 +1,132 @@
-"""What each launch leaves in the log folder: its settings, command, versions and git state; and events."""
+"""What each launch leaves in the log folder: its settings, command, versions and git state; and its job's id."""
 
 import os
 import platform
 import socket
 import subprocess
 import time
-from typing import Any
 
 import launcher
-from launcher.config.settings import Settings
+from launcher import formats
+from launcher.config.settings import ReportedValue, Settings, StoredSettings
 from launcher.errors import InputError
+from launcher.runs.metrics import TrainingStarted, read_trainer_events
 from launcher.runs.paths import RunPaths
-from launcher.storage import Json, append_line, read_json, read_lines, write_json
+from launcher.storage import Record, RecordFile
 
 RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy")
 
 
+class RunFolders(Record):
+    """Absolute paths."""
+
+    checkpoints: str
+    logs: str
+    tensorboard: str
+
+
+class ReportedGpu(Record):
+    index: int
+    uuid: str | None
+    name: str | None
+    memory_gib: float | None
+
+
+class DryRun(Record):
+    """What a launch will do: the fields of `--dry-run --json`."""
+
+    run_id: str
+    settings: dict[str, ReportedValue]
+    command: list[str]
+    """torchrun and its arguments. Each `$` of an entry point's argument is doubled, since torchrun expands it."""
+    entry_args: list[str]
+    env: dict[str, str]
+    """Only the variables that fmlaunch sets."""
+    paths: RunFolders
+    gpus: list[ReportedGpu]
+    start: str | None
+    """Where the bundled entry point will start from, in words."""
+    warnings: list[str]
+    """With the problems that would stop the launch."""
+    script: str | None
+    """The job's script, if other machines are to run it."""
+
+
+class GitState(Record):
+    commit: str | None
+    branch: str | None
+    dirty: bool
+
+
+class RunRecord(DryRun, RecordFile):
+    """run.json, and each file of launches/."""
+
+    FORMAT = formats.RUN_RECORD
+
+    given: StoredSettings
+    """What the user asked for, from which `resume` launches again."""
+    directory: str
+    host: str
+    time: float
+    versions: dict[str, str]
+    git: GitState | None
+
+
+class SubmittedJob(Record):
+    scheduler: str
+    job: str
+    """Its id."""
+
+
+class Submission(SubmittedJob, RecordFile):
+    """submission.json: the run's latest job in a queue."""
+
+    FORMAT = formats.SUBMISSION
+
+    time: float
+
+
 def make_folders(paths: RunPaths) -> None:
     try:
-        for folder in (paths.control, paths.logs / "launches"):
+        for folder in (paths.control, paths.launches):
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot create {paths.logs}: {error.strerror}.", "Choose another --work_dir.") from None
 
 
-def record_launch(paths: RunPaths, settings: Settings, plan: Json) -> None:
-    """`plan` is what a dry run would print. Of the environment it holds only what fmlaunch sets."""
-    record = {
-        **plan,
-        "given": settings.to_stored().to_json(),
-        "directory": os.getcwd(),
-        "host": socket.gethostname(),
-        "time": time.time(),
-        "versions": _versions(),
-        "git": _git_state(),
-    }
-    write_json(paths.logs / "launches" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json", record)
-    write_json(paths.record, record)
+def record_launch(paths: RunPaths, requested: Settings, plan: DryRun) -> None:
+    record = RunRecord(
+        **dict(plan),
+        given=requested.to_stored(),
+        directory=os.getcwd(),
+        host=socket.gethostname(),
+        time=time.time(),
+        versions=_versions(),
+        git=_git_state(),
+    )
+    record.write(paths.launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json")
+    record.write(paths.record)
 
 
 def restore_record(paths: RunPaths) -> bool:
     """After a refusal: makes the last launch that trained the run's record again. Returns whether that changed it."""
-    starts = [event["time"] for event in read_lines(paths.trainer_events) if event["event"] == "started"]
-    launches = filter(None, map(read_json, (paths.logs / "launches").glob("*.json")))
-    earlier = [launch for launch in launches if starts and launch["time"] <= starts[-1]]
-    record = max(earlier, key=lambda launch: launch["time"], default=None)
-    if not record or record == read_json(paths.record):
+    starts = [event.time for event in read_trainer_events(paths) if isinstance(event, TrainingStarted)]
+    if not starts:
         return False
-    write_json(paths.record, record)
+    launches = map(RunRecord.read, paths.launches.glob("*.json"))
+    earlier = [launch for launch in launches if launch and launch.time <= starts[-1]]
+    record = max(earlier, key=lambda launch: launch.time, default=None)
+    if not record or record == RunRecord.read(paths.record):
+        return False
+    record.write(paths.record)
     return True
 
 
-def read_record(paths: RunPaths) -> Json:
-    record = read_json(paths.record)
-    if not record or "given" not in record:
-        raise InputError(f"{paths.record} is damaged.", f"Copy the newest file of {paths.logs}/launches over it.")
+def read_record(paths: RunPaths) -> RunRecord:
+    record = RunRecord.read(paths.record)
+    if not record:
+        raise InputError(f"{paths.record} is damaged.", f"Copy the newest file of {paths.launches} over it.")
     return record
-
-
-def add_event(paths: RunPaths, event: str, **details: Any) -> Json:
-    line = {"event": event, "time": time.time(), **details}
-    append_line(paths.events, line)
-    return line
-
-
-def read_events(paths: RunPaths) -> list[Json]:
-    return list(read_lines(paths.events))
 
 
 def _versions() -> dict[str, str]:
@@ -77,12 +138,13 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _git_state() -> Json | None:
+def _git_state() -> GitState | None:
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
-        lines = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=2).decode(errors="replace")
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=2)
     except (OSError, subprocess.SubprocessError):
         return None
-    head = dict(line.split(" ", 2)[1:] for line in lines.splitlines() if line.startswith("# branch."))
-    dirty = any(not line.startswith("#") for line in lines.splitlines())
-    return {"commit": head.get("branch.oid"), "branch": head.get("branch.head"), "dirty": dirty}
+    lines = output.decode(errors="replace").splitlines()
+    head = dict(line.split(" ", 2)[1:] for line in lines if line.startswith("# branch."))
+    dirty = any(not line.startswith("#") for line in lines)
+    return GitState(commit=head.get("branch.oid"), branch=head.get("branch.head"), dirty=dirty)

@@ -1,1 +1,1 @@
-"""One file a scheduler: render, submit, state, cancel."""
+"""What starts a job's nodes. `base` has the interface, and `registry` the list."""

@@ -5,68 +5,71 @@ import os
 import re
 from collections.abc import Sequence
 
+from launcher.config.launching import SchedulerSettings
 from launcher.errors import InputError
+from launcher.launch.capabilities import Capabilities
 from launcher.launch.plan import LaunchPlan
-from launcher.schedulers.base import JobState, Queue, call, job_id_in
-from launcher.storage import Json
+from launcher.runs.events import RunState
+from launcher.schedulers.base import JobStatus
+from launcher.schedulers.batch import REQUEST_SETTINGS, BatchScheduler
+from launcher.schedulers.commands import call, job_id_in
+from launcher.schedulers.rendering import Variables
+from launcher.storage import JsonObject
 
 LABEL = "app.kubernetes.io/managed-by=fmlaunch"
+# A DNS label has 63 characters. The rest is for a random suffix and a pod's index.
+NAME_CHARS = 44
 
 
-class Kubernetes(Queue):
+class Kubernetes(BatchScheduler):
+    """A job's id is `NAMESPACE/NAME`."""
+
     template = "kubernetes.yaml.j2"
+    capabilities = Capabilities(
+        settings=REQUEST_SETTINGS | {"image", "volume"},
+        shares_files=False,
+        restarts_nodes=True,
+        keeps_ended_jobs=True,
+    )
 
-    def variables(self, plan: LaunchPlan, shared: Json) -> Json:
-        launch = plan.settings.launch
-        if not launch.image:
+    def warnings(self, settings: SchedulerSettings) -> list[str]:
+        claim = settings.volume.partition(":")[0]
+        return [] if claim else ["Without --volume, the run's checkpoints vanish with its pods."]
+
+    def own_variables(self, plan: LaunchPlan, shared: Variables) -> Variables:
+        if not plan.scheduler.image:
             raise InputError("--scheduler kubernetes needs an image that has fmlaunch.", "Name it with --image.")
-        claim, _, mount = launch.volume.partition(":")
-        if not claim:
-            plan.warnings.append("Without --volume, the run's checkpoints vanish with its pods.")
-        # A DNS label, with room for a pod's index; and new each time, since a finished Job keeps its name.
-        name = re.sub(r"[^a-z0-9]+", "-", shared["job_name"].lower())[:44].rstrip("-") + f"-{os.urandom(3).hex()}"
-        return {"name": name, "claim": claim, "mount": mount or shared["directory"]}
+        claim, _, mount = plan.scheduler.volume.partition(":")
+        label = re.sub(r"[^a-z0-9]+", "-", str(shared["job_name"]).lower())[:NAME_CHARS].rstrip("-")
+        # New each time, since a finished Job keeps its name.
+        return {"name": f"{label}-{os.urandom(3).hex()}", "claim": claim, "mount": mount or shared["directory"]}
 
     def check(self, plan: LaunchPlan, script: str) -> None:
         call(["kubectl", "create", "--dry-run=server", "--filename=-"], script)
 
     def submit(self, plan: LaunchPlan, script: str) -> str:
-        answer = call(
-            [
-                "kubectl",
-                "create",
-                "--filename=-",
-                "--output=jsonpath={.metadata.namespace}/{.metadata.name} ",
-            ],
-            script,
-        )
-        return job_id_in(next(iter(answer.split()[-1:]), None), "kubectl", answer)
+        output = "--output=jsonpath={.metadata.namespace}/{.metadata.name} "
+        return job_id_in(call(["kubectl", "create", "--filename=-", output], script), r"(\S+)\s*\Z", "kubectl")
 
-    def states(self, job_ids: Sequence[str]) -> dict[str, JobState]:
-        states = {}
-        # One query a namespace, since few users may list them all.
+    def job_statuses(self, job_ids: Sequence[str]) -> dict[str, JobStatus]:
+        statuses = {}
+        # One query per namespace, since few users may list them all.
         for namespace in {job.partition("/")[0] for job in job_ids}:
-            listing = call(
-                ["kubectl", "get", "jobs", f"--namespace={namespace}", f"--selector={LABEL}", "--output=json"]
-            )
-            for job in json.loads(listing)["items"]:
-                status = job.get("status", {})
-                ends = {one["type"] for one in status.get("conditions") or () if one["status"] == "True"}
-                live = "running" if status.get("ready") else "queued"
-                state = "finished" if "Complete" in ends else "failed" if "Failed" in ends else live
-                states[f"{namespace}/{job['metadata']['name']}"] = JobState(state)
-        return states
+            command = ["kubectl", "get", "jobs", f"--namespace={namespace}", f"--selector={LABEL}", "--output=json"]
+            for job in json.loads(call(command))["items"]:
+                statuses[f"{namespace}/{job['metadata']['name']}"] = JobStatus(_state_of(job.get("status", {})))
+        return statuses
 
     def cancel(self, job_id: str) -> None:
         namespace, _, name = job_id.partition("/")
-        call(
-            [
-                "kubectl",
-                "delete",
-                f"--namespace={namespace}",
-                "--ignore-not-found",
-                "--wait=false",
-                f"job/{name}",
-                f"service/{name}",
-            ]
-        )
+        options = [f"--namespace={namespace}", "--ignore-not-found", "--wait=false"]
+        call(["kubectl", "delete", *options, f"job/{name}", f"service/{name}"])
+
+
+def _state_of(status: JsonObject) -> RunState:
+    conditions = {one["type"] for one in status.get("conditions") or () if one["status"] == "True"}
+    if "Complete" in conditions:
+        return RunState.FINISHED
+    if "Failed" in conditions:
+        return RunState.FAILED
+    return RunState.RUNNING if status.get("ready") else RunState.QUEUED

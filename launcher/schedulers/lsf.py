@@ -3,32 +3,36 @@
 import re
 from collections.abc import Sequence
 
+from launcher.launch.capabilities import Capabilities
 from launcher.launch.plan import LaunchPlan
-from launcher.schedulers.base import JobState, Queue, call, job_id_in
+from launcher.runs.events import RunState
+from launcher.schedulers.base import JobStatus
+from launcher.schedulers.batch import SCRIPT_SETTINGS, BatchScheduler
+from launcher.schedulers.commands import call, job_id_in
 
+# Any other counts as running.
 STATES = {
-    "PEND": "queued",
-    "PSUSP": "queued",
-    "WAIT": "queued",
-    "PROV": "queued",
-    "DONE": "finished",
-    "EXIT": "failed",
+    "PEND": RunState.QUEUED,
+    "PSUSP": RunState.QUEUED,
+    "WAIT": RunState.QUEUED,
+    "PROV": RunState.QUEUED,
+    "DONE": RunState.FINISHED,
+    "EXIT": RunState.FAILED,
 }
 
 
-class Lsf(Queue):
+class Lsf(BatchScheduler):
     template = "lsf.sh.j2"
+    capabilities = Capabilities(settings=SCRIPT_SETTINGS)
 
     def submit(self, plan: LaunchPlan, script: str) -> str:
         answer = call(["bsub"], script)  # Only a script on stdin has its directives read.
-        found = re.search(r"Job <(\d+)>", answer)
-        return job_id_in(found[1] if found else None, "bsub", answer)
+        return job_id_in(answer, r"Job <(\d+)>", "bsub")
 
-    def states(self, job_ids: Sequence[str]) -> dict[str, JobState]:
+    def job_statuses(self, job_ids: Sequence[str]) -> dict[str, JobStatus]:
         listing = call(["bjobs", "-noheader", "-o", "jobid stat", *job_ids], harmless="is not found")
-        return {
-            job: JobState(STATES.get(code, "running"), code) for job, code in re.findall(r"(?m)^(\d+) +(\w+)", listing)
-        }
+        rows = re.findall(r"(?m)^(\d+) +(\w+)", listing)
+        return {job: JobStatus(STATES.get(code, RunState.RUNNING), code) for job, code in rows}
 
     def cancel(self, job_id: str) -> None:
         call(["bkill", job_id], harmless="already finished")

@@ -5,30 +5,34 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from launcher.config.locate import BUNDLED
+from launcher.config.settings import SPECS
 from launcher.errors import InputError, first_line, shorten
 from launcher.launch.command import own_program, quote, shell_line
-from launcher.launch.job import Job
+from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.ids import slug
-from launcher.storage import Json
 from launcher.units import parse_mebibytes, parse_time_limit
 
+Variables = dict[str, object]
+NODE_TEMPLATE = "node.sh.j2"
+"""What each node runs, under the schedulers whose own launcher passes on no environment."""
 # No scheduler reads any of these as a quote, a comment or the end of a value.
 DIRECTIVE_VALUE = r"[A-Za-z0-9_\[(][A-Za-z0-9_.,:@/+=&|*?!\[\]()-]*"
 
 
-def shell(value: Any) -> str:
+def shell(value: object) -> str:
+    """A word, or a list of words, quoted for bash."""
     if isinstance(value, jinja2.Undefined):
         return str(value)  # Raises, naming the variable.
     return shell_line(value) if isinstance(value, list | tuple) else quote(value)
 
 
 def directive(value: object) -> str:
+    """A directive's value. Schedulers have no common quoting, so what would need any is refused."""
     if not re.fullmatch(DIRECTIVE_VALUE, str(value)):
         raise InputError(
             f"{shorten(value)} cannot stand in a scheduler's directive.",
@@ -38,6 +42,7 @@ def directive(value: object) -> str:
 
 
 def one_line(value: str) -> str:
+    """A whole directive of the user's own."""
     if not value.isprintable() or not value.startswith("-"):
         raise InputError(
             f"directives cannot be {shorten(value)}.",
@@ -65,42 +70,48 @@ def split_words(text: str, key: str) -> list[str]:
         raise InputError(f"{key} cannot be {shorten(text)}: {error}.", "Quote it as you would for a shell.") from None
 
 
-def template_variables(plan: LaunchPlan, job: Job) -> Json:
-    launch, paths = plan.settings.launch, job.paths
-    seconds = parse_time_limit(launch.time) if launch.time else None
-    # A container has its own fmlaunch.
-    own = ["fmlaunch"] if launch.container or launch.scheduler == "kubernetes" else own_program("fmlaunch", "launcher")
+def template_variables(plan: LaunchPlan) -> Variables:
+    """What every template gets. Sites' templates use these names, so none may go or change its meaning."""
+    request, job = plan.scheduler, FrozenJob.of(plan)
+    paths = job.paths
+    seconds = parse_time_limit(request.time) if request.time else None
+    grace_seconds = plan.recovery.stop_grace
+    if seconds:
+        grace_seconds = max(1, min(grace_seconds, seconds // 4))
+    has_own_fmlaunch = request.container or not plan.capabilities.shares_files
+    fmlaunch = ["fmlaunch"] if has_own_fmlaunch else own_program("fmlaunch", "launcher")
     return {
         "run_id": plan.run_id,
         "job_name": "fm-" + slug(plan.run_id),
-        "settings": {key: entry.value for key, entry in plan.settings.report().items()},
-        "nnodes": plan.nnodes,
-        "gpus": 0 if launch.device == "cpu" else plan.n_gpus,
+        "settings": {key: plan.settings[key].value for key in SPECS},
+        "nnodes": plan.topology.nnodes,
+        "gpus": 0 if plan.topology.devices.kind == "cpu" else plan.topology.nproc_per_node,
         "seconds": seconds,
-        "grace_seconds": max(1, min(launch.stop_grace, seconds // 4)) if seconds else launch.stop_grace,
-        "mebibytes": parse_mebibytes(launch.mem) if launch.mem else None,
-        "requeue": plan.settings.bundled or launch.max_restarts > 0,
+        "grace_seconds": grace_seconds,
+        "mebibytes": parse_mebibytes(request.mem) if request.mem else None,
+        "requeue": plan.entry_point.is_bundled or plan.recovery.max_restarts > 0,
+        "attached": not plan.capabilities.starts_nodes,  # The script is run here, and not submitted.
         "directory": job.directory,
         "log_dir": paths.logs,
         "job_log": paths.job_log,
         "control_dir": paths.control,
         "job_file": job.file,
         "job_json": job.text,
-        "fmlaunch": [*split_words(launch.container, "container"), *own],
+        "fmlaunch": [*split_words(request.container, "container"), *fmlaunch],
     }
 
 
-def render(name: str, variables: Json, override: str = "") -> str:
-    """`name` is looked for in ./templates, then among the bundled ones, which are also `bundled/NAME`."""
+def render(name: str, variables: Variables, override: str = "") -> str:
+    """`name` is looked for in ./templates, then among the bundled ones, which are also `bundled/NAME`.
+
+    `override` is the setting `template`: a file, or another such name.
+    """
     bundled = jinja2.FileSystemLoader(BUNDLED / "templates")
     loaders = [jinja2.PrefixLoader({"bundled": bundled}), jinja2.FileSystemLoader("templates"), bundled]
-    if override := os.path.expanduser(override):
-        name = override
-        if os.path.isfile(override):
-            loaders.insert(
-                0,
-                jinja2.FunctionLoader(lambda wanted: Path(override).read_text() if wanted == override else None),
-            )
+    if override:
+        name = os.path.expanduser(override)
+        if os.path.isfile(name):
+            loaders.insert(0, jinja2.FunctionLoader(lambda wanted: Path(name).read_text() if wanted == name else None))
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         undefined=jinja2.StrictUndefined,

@@ -1,120 +1,171 @@
 """The true state of runs, from their events, their locks and their schedulers."""
 
-import contextlib
+import logging
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from launcher.console import warn
-from launcher.errors import EXIT_STOPPED, LaunchError
-from launcher.runs.events import Diagnosis
-from launcher.runs.lease import run_holder
+from launcher.errors import EXIT_STOPPED, FailureKind, LaunchError
+from launcher.runs.events import Diagnosis, Ended, RunEvent, RunState, Submitted, read_events
+from launcher.runs.goodput import begins_wait_in_queue
+from launcher.runs.lease import LeaseHolder, run_holder
 from launcher.runs.paths import RunPaths
-from launcher.runs.record import read_events
-from launcher.schedulers.base import JobState, Queue
-from launcher.schedulers.kubernetes import Kubernetes
-from launcher.schedulers.lsf import Lsf
-from launcher.schedulers.pbs import Pbs
-from launcher.schedulers.sge import GridEngine
-from launcher.schedulers.slurm import Slurm
-from launcher.storage import Json, read_json
+from launcher.runs.record import Submission
+from launcher.runs.stop import StopReason
+from launcher.runs.sweeps import is_waiting
+from launcher.schedulers.base import JobStatus
+from launcher.schedulers.registry import scheduler_named
 
-QUEUES: dict[str, Queue] = {
-    "slurm": Slurm(),
-    "pbs": Pbs(),
-    "lsf": Lsf(),
-    "sge": GridEngine(),
-    "kubernetes": Kubernetes(),
-}
-ACTIVE = ("queued", "running")
+logger = logging.getLogger(__name__)
+
 # How long after its event a submission may still be waiting for its job's id.
 SUBMITTING_S = 150
-SIGNALLED = (EXIT_STOPPED, 138, 143)
+STOPPED_STATUSES = (EXIT_STOPPED, 128 + signal.SIGUSR1, 128 + signal.SIGTERM)
 
 
 @dataclass(frozen=True)
-class RunState:
+class Evidence:
+    """All that is known of a run at one moment."""
+
+    events: list[RunEvent]
+    submission: Submission | None = None
+    """Its job in a queue, while that is the latest launch."""
+    scheduler_answered: bool = False
+    job: JobStatus | None = None
+    """What the scheduler said. None also where it no longer knows the job."""
+    holder: LeaseHolder | None = None
+    waits_in_sweep: bool = False
+    script_status: int | None = None
+    """With which the job's script has exited."""
+    has_record: bool = True
+
+
+@dataclass(frozen=True)
+class ObservedRun:
     paths: RunPaths
-    state: str
-    events: list[Json]
-    submission: Json | None = None
-    """The scheduler and the job's id, while the latest launch is that job."""
+    evidence: Evidence
+    state: RunState
     detail: str = ""
     diagnosis: Diagnosis | None = None
 
     @property
-    def restarts(self) -> int:
-        return sum(bool(event.get("next")) for event in self.events)
+    def events(self) -> list[RunEvent]:
+        return self.evidence.events
+
+    @property
+    def submission(self) -> Submission | None:
+        return self.evidence.submission
 
 
-def run_states(runs: Sequence[RunPaths]) -> list[RunState]:
+def observe_run(paths: RunPaths) -> ObservedRun:
+    return observe_runs([paths])[0]
+
+
+def observe_runs(runs: Sequence[RunPaths]) -> list[ObservedRun]:
     """One query to each scheduler, and only about runs whose own record leaves doubt."""
-    records = [(paths, events := read_events(paths), _current_submission(paths, events)) for paths in runs]
+    records = []
     doubtful = defaultdict(list)
-    for _, events, submission in records:
+    for paths in runs:
+        events = read_events(paths)
+        submission = _current_submission(paths, events)
+        records.append((paths, submission))
+        end = _final_end(events)
         # After a TERM, the scheduler may have requeued the job by itself.
-        if submission and (not _has_ended(events) or events[-1].get("stop") == "TERM"):
-            doubtful[submission["scheduler"]].append(submission["job"])
-    answers: dict[str, dict[str, JobState]] = {}
-    for scheduler, jobs in doubtful.items():
+        if submission and (end is None or end.stop is StopReason.TERM):
+            doubtful[submission.scheduler].append(submission.job)
+    answers = {}
+    for name, job_ids in doubtful.items():
         try:
-            answers[scheduler] = QUEUES[scheduler].states(jobs)
+            answers[name] = scheduler_named(name).job_statuses(job_ids)
         except LaunchError as error:
-            warn(f"{error.message} The state of {scheduler} jobs is as they last recorded it.")
-    return [
-        _state(paths, events, one, answers.get(one["scheduler"]) if one else None) for paths, events, one in records
-    ]
+            logger.warning(f"{error.message} The state of {name} jobs is as they last recorded it.")
+    observed = []
+    for paths, submission in records:
+        jobs = answers.get(submission.scheduler) if submission else None
+        observed.append(judge(paths, _gather_evidence(paths, submission, jobs)))
+    return observed
 
 
-def run_state(paths: RunPaths) -> RunState:
-    return run_states([paths])[0]
-
-
-def _has_ended(events: list[Json]) -> bool:
-    return bool(events) and events[-1]["event"] == "ended" and not events[-1].get("next")
-
-
-def _current_submission(paths: RunPaths, events: list[Json]) -> Json | None:
-    if not any(event["event"] == "submitted" for event in events):
-        return None
-    submission, last = read_json(paths.submission), events[-1]
-    is_current = submission and (
-        last["event"] == "submitted" or last.get("job") in (None, submission["job"].split("/")[-1])
+def _gather_evidence(paths: RunPaths, submission: Submission | None, jobs: dict[str, JobStatus] | None) -> Evidence:
+    # A run leaves these in this order, having taken the next. Read in the same order, it cannot slip through.
+    waits_in_sweep = is_waiting(paths)
+    holder = run_holder(paths.control)
+    events = read_events(paths)
+    return Evidence(
+        events=events,
+        submission=submission,
+        scheduler_answered=jobs is not None,
+        job=jobs.get(submission.job) if jobs and submission else None,
+        holder=holder,
+        waits_in_sweep=waits_in_sweep,
+        script_status=_script_status(paths) if submission else None,
+        has_record=bool(events) or paths.record.exists(),
     )
-    return submission if is_current else None
 
 
-def _state(paths: RunPaths, events: list[Json], submission: Json | None, known: dict[str, JobState] | None) -> RunState:
-    def result(state: str, detail: str = "", diagnosis: Diagnosis | None = None) -> RunState:
-        return RunState(paths, state, events, submission, detail, diagnosis)
+def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
+    """The state that the evidence adds up to. `paths` only names the logs in a diagnosis."""
+    job, holder, end = evidence.job, evidence.holder, _final_end(evidence.events)
+    last = evidence.events[-1] if evidence.events else None
 
-    last: Json = events[-1] if events else {"event": "", "time": 0}
-    job = known.get(submission["job"]) if known and submission else None
-    if job and job.state in ACTIVE and not (_has_ended(events) and job.state == "running"):
-        return result(job.state, job.detail if job.state == "queued" else "")
+    def result(state: RunState, detail: str = "", diagnosis: Diagnosis | None = None) -> ObservedRun:
+        return ObservedRun(paths, evidence, state, detail, diagnosis)
+
+    if job and job.state is RunState.QUEUED:
+        return result(RunState.QUEUED, job.detail)
+    if job and job.state is RunState.RUNNING and not end:
+        return result(RunState.RUNNING)
     # A lock outlives its holder by up to a minute, so the scheduler's word comes first.
-    holder = run_holder(paths.control) if known is None else None
-    if holder and not (_has_ended(events) and holder.get("job") == last.get("job")):
-        return result("running")
-    if _has_ended(events):
-        return result(last["outcome"], diagnosis=Diagnosis(**last["diagnosis"]) if last.get("diagnosis") else None)
-    if (latest := read_events(paths)) != events:  # It ended while we asked.
-        return _state(paths, latest, submission, known)
-    waiting = last["event"] == "submitted" or last.get("next") == "requeue"
-    if waiting and known is None and (submission or time.time() - last["time"] < SUBMITTING_S):
-        return result("queued")
-    status = None
-    with contextlib.suppress(OSError, ValueError):
-        status = int(paths.script_exit.read_text()) if submission else None
-    if last.get("next") == "requeue" or status in SIGNALLED or (job and job.state == "stopped"):
-        return result("stopped", job.detail if job else "")
-    log = str(paths.job_log) if submission else str(paths.logs)
-    if last["event"] == "submitted" and (status is not None or job):
-        cause = f"its script ended ({status if status is not None else job and job.detail}) before fmlaunch started."
-        return result("failed", diagnosis=Diagnosis("script", cause, "Check the setup lines.", log=log))
-    cause = f"it vanished without a word{f' ({job.detail})' if job else ''}."
-    return result(
-        "lost",
-        diagnosis=Diagnosis("lost", cause, "`fmlaunch resume` goes on from its last checkpoint.", log=log),
-    )
+    if holder and not evidence.scheduler_answered and not (end and end.job == holder.job):
+        return result(RunState.RUNNING)
+    if evidence.waits_in_sweep:
+        return result(RunState.QUEUED)
+    if end:
+        return result(end.outcome, diagnosis=end.diagnosis)
+    if not evidence.has_record:
+        return result(RunState.STOPPED, "never started")
+
+    is_due = last is not None and begins_wait_in_queue(last)
+    if last and is_due and not evidence.scheduler_answered:
+        is_being_submitted = time.time() - last.time < SUBMITTING_S
+        if evidence.submission or is_being_submitted:
+            return result(RunState.QUEUED)
+    was_not_requeued = is_due and isinstance(last, Ended)
+    if was_not_requeued or evidence.script_status in STOPPED_STATUSES or (job and job.state is RunState.STOPPED):
+        return result(RunState.STOPPED, job.detail if job else "")
+
+    log = str(paths.job_log if evidence.submission else paths.logs)
+    how_script_ended = job.detail if job and evidence.script_status is None else evidence.script_status
+    if isinstance(last, Submitted) and how_script_ended is not None:
+        cause = f"its script ended ({how_script_ended}) before fmlaunch started."
+        return result(
+            RunState.FAILED, diagnosis=Diagnosis(FailureKind.SCRIPT, cause, "Check the setup lines.", log=log)
+        )
+    cause = f"it vanished without a word ({job.detail})." if job else "it vanished without a word."
+    hint = "`fmlaunch resume` goes on from its last checkpoint."
+    return result(RunState.LOST, diagnosis=Diagnosis(FailureKind.LOST, cause, hint, log=log))
+
+
+def _final_end(events: list[RunEvent]) -> Ended | None:
+    """The last event, if it says that nothing follows."""
+    last = events[-1] if events else None
+    return last if isinstance(last, Ended) and last.next is None else None
+
+
+def _current_submission(paths: RunPaths, events: list[RunEvent]) -> Submission | None:
+    if not any(isinstance(event, Submitted) for event in events):
+        return None
+    submission, last = Submission.read(paths.submission), events[-1]
+    if not submission or isinstance(last, Submitted):
+        return submission
+    # An id may begin with a namespace, which the nodes do not know.
+    return submission if last.job in (None, submission.job.rpartition("/")[2]) else None
+
+
+def _script_status(paths: RunPaths) -> int | None:
+    try:
+        return int(paths.script_exit.read_text())
+    except (OSError, ValueError):
+        return None

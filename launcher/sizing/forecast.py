@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 
 from launcher.config.training import BatchSettings, CheckpointSettings, Precision
+from launcher.errors import InputError
 from launcher.hardware.gpu_specs import GpuSpec
 from launcher.sizing.fit import Suggestion, fits, suggestions
 from launcher.sizing.memory import CHECKPOINT_BYTES, Workload, estimate_memory
@@ -23,6 +24,12 @@ class Assumptions:
     """The share of the GPU's peak that training reaches."""
     node_mtbf_days: float = 100
     """The time between failures of one node."""
+
+    def __post_init__(self) -> None:
+        for name, most in (("mfu", 1), ("node_mtbf_days", 10**6)):
+            value = getattr(self, name)
+            if not (isinstance(value, int | float) and 0.001 <= value <= most):
+                raise InputError(f"{name} cannot be {value!r}.", f"It takes a number from 0.001 to {most:,}.")
 
 
 class PlannedGpus(Record):

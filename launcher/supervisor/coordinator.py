@@ -1,142 +1,211 @@
 """How the supervisors of a job's nodes end an attempt together, through the run folder.
 
-Node 0 leads. It announces each attempt, gathers a report from every node, and gives one verdict, so that
-all nodes restart, stop or fail alike. torchrun cannot do this when the node with its store dies.
+Node 0 leads. It announces each attempt on the board, gathers a report from every node, and gives one verdict, so
+that all nodes restart, stop or fail alike. torchrun cannot do this when the node with its store dies.
 """
 
 import contextlib
 import os
 import time
-from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
+from pydantic import Field
+
+from launcher import formats
+from launcher.runs.events import Diagnosis
 from launcher.runs.lease import node_lease
 from launcher.runs.paths import RunPaths
-from launcher.storage import Json, read_json, write_json
+from launcher.storage import Record, RecordFile
+from launcher.strenum import StrEnum
+from launcher.supervisor.diagnosis import RankStack
 
 POLL_S = 0.1
 REPORT_WAIT_S = 15
 # NFS may show a new file a minute late.
 VERDICT_WAIT_S = 90
-HANG, CRASH = "hang", "crash"
+# A node that has only just been started may not hold its lease yet.
+LEASE_GRACE_S = 1
+
+AttemptId = tuple[str, int]
+"""The leader's name, and the number of its attempt."""
 
 
-@dataclass
-class Report:
+class AbortReason(StrEnum):
+    """Why the other nodes should end their part of an attempt."""
+
+    CRASH = "crash"
+    HANG = "hang"
+    """They dump their ranks' stacks first."""
+
+
+class NodeReport(Record):
     """How one node's part of an attempt ended."""
 
     node: int
-    host: str
+    host: str = ""
     clean: bool = False
+    """torchrun exited with 0."""
     stopped: bool = False
+    """The ranks ended early because they were asked to."""
     step: int = 0
-    failures: list[Json] = field(default_factory=list)
+    failures: list[Diagnosis] = Field(default_factory=list)
     silence: float | None = None
-    stacks: list[Json] = field(default_factory=list)
+    """For how long its ranks were silent, if that is why it ended them."""
+    stacks: list[RankStack] = Field(default_factory=list)
 
 
-@dataclass
-class Verdict:
+class Verdict(Record):
     status: int | None
     """The exit status; None to start again."""
     port: int | None = None
 
 
+class Board(RecordFile):
+    """The leader's word on the current attempt."""
+
+    FORMAT = formats.ATTEMPT_BOARD
+
+    leader: str
+    number: int
+    abort: AbortReason | None = None
+    verdict: Verdict | None = None
+    port: int | None = None
+    """That of the last verdict, for a follower that missed it."""
+
+    @property
+    def attempt(self) -> AttemptId:
+        return self.leader, self.number
+
+
+class PostedReport(RecordFile):
+    FORMAT = formats.NODE_REPORT
+
+    attempt: AttemptId
+    report: NodeReport
+
+
+def _board_path(paths: RunPaths) -> Path:
+    return paths.control / "attempt.json"
+
+
+def _reports_folder(paths: RunPaths) -> Path:
+    return paths.control / "reports"
+
+
 class Leader:
+    """For each attempt: `open`, `abort_reason` while it runs, `gather`, `close`."""
+
     def __init__(self, paths: RunPaths, nnodes: int) -> None:
-        self.board, self.folder, self.nnodes = (
-            paths.control / "attempt.json",
-            paths.control / "reports",
-            nnodes,
-        )
-        self.state: Json = {"leader": os.urandom(6).hex(), "number": 0}
-        self.reports: dict[str, Report] = {}
+        self._paths = paths
+        self._nnodes = nnodes
+        self._board = Board(leader=os.urandom(6).hex(), number=0)
+        self._reports: dict[int, NodeReport] = {}
 
     def open(self) -> None:
-        self.reports = {}
-        self.folder.mkdir(exist_ok=True)
-        for path in self.folder.iterdir():
+        self._reports = {}
+        folder = _reports_folder(self._paths)
+        folder.mkdir(exist_ok=True)
+        for path in folder.iterdir():
             path.unlink(missing_ok=True)
-        self._announce(number=self.state["number"] + 1, abort=None, verdict=None)
+        self._announce(Board(leader=self._board.leader, number=self._board.number + 1, port=self._board.port))
 
-    def abort_reason(self) -> str | None:
-        if self.nnodes > 1:
-            for name in set(os.listdir(self.folder)) - self.reports.keys():
-                content = None if name.startswith(".") else read_json(self.folder / name)
-                if content and content["attempt"] == [self.state["leader"], self.state["number"]]:
-                    self._take(name, Report(**content["report"]))
-        return self.state["abort"]  # type: ignore[no-any-return]
+    def abort_reason(self) -> AbortReason | None:
+        """Takes in new reports. After the first that is not clean, every node is told to end its part."""
+        if self._nnodes > 1:
+            folder = _reports_folder(self._paths)
+            taken = {f"{node}.json" for node in self._reports}
+            for name in set(os.listdir(folder)) - taken:
+                posted = None if name.startswith(".") else PostedReport.read(folder / name)
+                if posted and posted.attempt == self._board.attempt:
+                    self._take(posted.report)
+        return self._board.abort
 
-    def gather(self, own: Report, patience: float) -> list[Report]:
-        """All reports, but for those of nodes that stay silent. After a failure they get little time."""
-        self._take("own", own)
+    def gather(self, own: NodeReport, patience: float) -> list[NodeReport]:
+        """All reports by node, but for those of nodes that stay silent. After a failure they get little time."""
+        self._take(own)
         began = time.monotonic()
         deadline = began + patience
-        while len(self.reports) < self.nnodes and time.monotonic() < deadline:
+        while len(self._reports) < self._nnodes and time.monotonic() < deadline:
             time.sleep(POLL_S)
             if self.abort_reason():
                 deadline = min(deadline, time.monotonic() + REPORT_WAIT_S)
-            missing = set(range(self.nnodes)) - {report.node for report in self.reports.values()}
-            if time.monotonic() - began > 1 and not any(node_lease(self.board.parent, n).holder() for n in missing):
+            if time.monotonic() - began > LEASE_GRACE_S and not self._could_still_report():
                 break
-        return sorted(self.reports.values(), key=lambda report: report.node)
+        return [self._reports[node] for node in sorted(self._reports)]
 
     def close(self, verdict: Verdict) -> None:
-        self._announce(verdict=asdict(verdict), port=verdict.port)
+        self._announce(self._board.model_copy(update={"verdict": verdict, "port": verdict.port}))
 
-    def _take(self, name: str, report: Report) -> None:
-        self.reports[name] = report
-        if not report.clean and not self.state["abort"]:
-            self._announce(abort=HANG if report.silence else CRASH)
+    def _could_still_report(self) -> bool:
+        missing = set(range(self._nnodes)) - self._reports.keys()
+        return any(node_lease(self._paths.control, node).holder() for node in missing)
 
-    def _announce(self, **changes: object) -> None:
-        self.state.update(changes)
-        if self.nnodes > 1:
+    def _take(self, report: NodeReport) -> None:
+        self._reports[report.node] = report
+        if not report.clean and not self._board.abort:
+            reason = AbortReason.HANG if report.silence else AbortReason.CRASH
+            self._announce(self._board.model_copy(update={"abort": reason}))
+
+    def _announce(self, board: Board) -> None:
+        self._board = board
+        if self._nnodes > 1:
             with contextlib.suppress(OSError):  # On a full disk the others give up by themselves.
-                write_json(self.board, self.state, durable=False)
+                board.write(_board_path(self._paths), durable=False)
 
 
 class Follower:
+    """For each attempt: `abort_reason` while it runs, `await_verdict`, and `open` for the next."""
+
     def __init__(self, paths: RunPaths) -> None:
-        self.board, self.folder = paths.control / "attempt.json", paths.control / "reports"
-        self.leader_lease = node_lease(paths.control, 0)
-        self.attempt: list[object] | None = None
-        self.verdict: Verdict | None = None
-        state = read_json(self.board)
-        self._over = self._identity(state) if state and (state["abort"] or state["verdict"]) else None
+        self._paths = paths
+        self._attempt: AttemptId | None = None
+        self._verdict: Verdict | None = None
+        # The board may still show the end of an earlier attempt, which is none of this node's business.
+        board = Board.read(_board_path(paths))
+        self._past_attempt = board.attempt if board and (board.abort or board.verdict) else None
 
     def open(self) -> None:
-        self._over = self.attempt or self._over
-        self.attempt = self.verdict = None
+        self._past_attempt = self._attempt or self._past_attempt
+        self._attempt = None
+        self._verdict = None
 
-    def abort_reason(self) -> str | None:
-        state = read_json(self.board)
-        if not state or self._identity(state) == self._over:
+    def abort_reason(self) -> AbortReason | None:
+        """Reads the board."""
+        board = Board.read(_board_path(self._paths))
+        if not board or board.attempt == self._past_attempt:
             return None
-        if self.attempt and self.attempt[0] == state["leader"] and self.attempt != self._identity(state):
-            self.verdict = Verdict(None, state.get("port"))  # The leader has gone on to the next attempt.
-            return CRASH
-        self.attempt = self._identity(state)
-        self.verdict = Verdict(**state["verdict"]) if state["verdict"] else None
-        return state["abort"] or (CRASH if self.verdict else None)
+        if self._attempt and self._attempt[0] == board.leader and self._attempt != board.attempt:
+            # The leader has gone on to the next attempt, so its verdict on this one was a restart.
+            self._verdict = Verdict(status=None, port=board.port)
+            return AbortReason.CRASH
+        self._attempt = board.attempt
+        self._verdict = board.verdict
+        if board.verdict and not board.abort:
+            return AbortReason.CRASH
+        return board.abort
 
-    def await_verdict(self, report: Report, patience: float) -> Verdict | None:
-        """None if no leader shows up: it is dead, or the nodes do not share this folder."""
-        began, posted = time.monotonic(), None
-        while self.abort_reason() is None or not self.verdict:
-            if self.attempt != posted:
-                posted = self.attempt
-                with contextlib.suppress(OSError):
-                    content = {"attempt": posted, "report": asdict(report)}
-                    write_json(self.folder / f"{report.node}.json", content, durable=False)
-            allowed = REPORT_WAIT_S if not posted else patience if report.clean else VERDICT_WAIT_S
-            if time.monotonic() - began > allowed or (report.clean and not posted):
+    def await_verdict(self, report: NodeReport, patience: float) -> Verdict | None:
+        """Posts `report`. None if no leader shows up: it is dead, or the nodes do not share this folder."""
+        began, posted_for = time.monotonic(), None
+        while True:
+            self.abort_reason()
+            if self._verdict:
+                return self._verdict
+            if self._attempt is None:
+                # A clean part needs no verdict from a leader that it has never seen.
+                allowed = 0.0 if report.clean else REPORT_WAIT_S
+            else:
+                allowed = patience if report.clean else VERDICT_WAIT_S
+                if posted_for != self._attempt:
+                    posted_for = self._attempt
+                    self._post(PostedReport(attempt=self._attempt, report=report))
+                if not node_lease(self._paths.control, 0).holder():
+                    self.abort_reason()  # Its last act may have been the verdict.
+                    return self._verdict
+            if time.monotonic() - began >= allowed:
                 return None
-            if posted and not self.leader_lease.holder():
-                self.abort_reason()  # Its last act may have been the verdict.
-                break
             time.sleep(POLL_S)
-        return self.verdict
 
-    @staticmethod
-    def _identity(state: Json) -> list[object]:
-        return [state["leader"], state["number"]]
+    def _post(self, posted: PostedReport) -> None:
+        with contextlib.suppress(OSError):
+            posted.write(_reports_folder(self._paths) / f"{posted.report.node}.json", durable=False)

@@ -7,48 +7,64 @@ import time
 
 import psutil
 
-from launcher import progress
-from launcher.launch.plan import LaunchPlan
+from launcher import formats, progress
+from launcher.launch.topology import Topology
 from launcher.runs.checkpoints import UNFINISHED
 from launcher.runs.paths import RunPaths
-from launcher.storage import Json, read_json, write_json
+from launcher.storage import RecordFile
+from launcher.strenum import StrEnum
 from launcher.supervisor.heartbeats import Heartbeats
 
-KILL_RANK, KILL_TORCHRUN, KILL_IN_SAVE = "killed rank", "killed torchrun", "kill during a save"
-FREEZE, PREEMPT = "frozen rank", "preemption"
-FAULTS = (KILL_RANK, KILL_TORCHRUN, KILL_IN_SAVE, FREEZE, PREEMPT)
 SAVE_WATCH_S = 1
 
 
-def request_fault(paths: RunPaths, kind: str, rank: int, step: int) -> None:
+class Fault(StrEnum):
+    KILL_RANK = "killed rank"
+    KILL_TORCHRUN = "killed torchrun"
+    KILL_IN_SAVE = "kill during a save"
+    FREEZE = "frozen rank"
+    PREEMPT = "preemption"
+
+
+class FaultRequest(RecordFile):
     """It is dealt once `rank` has reached `step`."""
-    write_json(paths.fault_request, {"kind": kind, "rank": rank, "step": step}, durable=False)
+
+    FORMAT = formats.FAULT_REQUEST
+
+    kind: Fault
+    rank: int
+    step: int
+    time: float | None = None
+    """When it was dealt."""
 
 
-def dealt_fault(paths: RunPaths) -> Json | None:
-    request = read_json(paths.fault_request)
-    return request if request and "time" in request else None
-
-
-def inject_fault(plan: LaunchPlan, heartbeats: Heartbeats) -> None:
-    request = read_json(plan.paths.fault_request)
-    if not request or "time" in request or request["rank"] // plan.n_gpus != plan.node_rank:
+def inject_fault(paths: RunPaths, topology: Topology, heartbeats: Heartbeats) -> None:
+    """Deals the fault that is asked for, if it is this node's and its time has come."""
+    request = FaultRequest.read(paths.fault_request)
+    if not request or request.time is not None:
         return
-    local_rank = request["rank"] % plan.n_gpus
-    beat = heartbeats.beats.get(local_rank, {})
-    if beat.get("phase") not in (progress.TRAINING, progress.SAVING) or beat["step"] < request["step"]:
+    local_rank = topology.local_rank(request.rank)
+    if local_rank is None or local_rank not in heartbeats.beats:
         return
-    if request["kind"] == KILL_IN_SAVE and not _await_save(plan.paths):
+    beat = heartbeats.beats[local_rank]
+    if beat.phase not in (progress.TRAINING, progress.SAVING) or beat.step < request.step:
+        return
+    if request.kind is Fault.KILL_IN_SAVE and not _await_save(paths):
         return
     with contextlib.suppress(psutil.Error):
-        worker = heartbeats.processes[local_rank]
-        if request["kind"] == PREEMPT:
-            os.kill(os.getpid(), signal.SIGUSR1)
-        elif request["kind"] == KILL_TORCHRUN:
-            psutil.Process(worker.ppid()).kill()
-        else:
-            worker.send_signal(signal.SIGSTOP if request["kind"] == FREEZE else signal.SIGKILL)
-        write_json(plan.paths.fault_request, request | {"time": time.time()}, durable=False)
+        _deal(request.kind, heartbeats.processes[local_rank])
+        request.model_copy(update={"time": time.time()}).write(paths.fault_request, durable=False)
+
+
+def _deal(fault: Fault, worker: psutil.Process) -> None:
+    if fault is Fault.PREEMPT:
+        os.kill(os.getpid(), signal.SIGUSR1)
+    elif fault is Fault.KILL_TORCHRUN:
+        psutil.Process(worker.ppid()).kill()
+    elif fault is Fault.FREEZE:
+        worker.suspend()
+    else:
+        worker.kill()
 
 
 def _await_save(paths: RunPaths) -> bool:

@@ -2,42 +2,57 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from launcher import progress
-from launcher.config.launching import LaunchSettings
-from launcher.storage import Json, read_json
+from launcher.config.launching import RecoverySettings
+from launcher.runs.heartbeat import Heartbeat
 
 SLOW_STEP_FACTOR = 3
+# The supervisor looks ten times a second. After a longer gap than this, it was itself not running.
+SUSPENDED_AFTER_S = 5
+STACK_DUMP_WAIT_S = 1
 
 
 class Heartbeats:
-    def __init__(self, scratch: Path, launch: LaunchSettings) -> None:
-        self.scratch, self.launch = scratch, launch
-        self.beats: dict[int, Json] = {}
+    """Everything here is by local rank."""
+
+    def __init__(
+        self, folder: Path, ranks: int, recovery: RecoverySettings, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.beats: dict[int, Heartbeat] = {}
         self.processes: dict[int, psutil.Process] = {}
-        self._last_change = self._last_look = time.monotonic()
+        self._folder = folder
+        self._ranks = ranks
+        self._recovery = recovery
+        self._clock = clock
+        self._last_change = self._last_look = clock()
         self._longest_step = 0.0
 
     def refresh(self) -> None:
-        now = time.monotonic()
-        if now - self._last_look > 5:
+        now = self._clock()
+        if now - self._last_look > SUSPENDED_AFTER_S:
             self._last_change = now  # The whole job was suspended, and this process with it.
         self._last_look = now
-        for local_rank in range(self.launch.n_gpus or 1):
-            beat = read_json(self.scratch / f"beat-{local_rank}")
-            if beat and beat != self.beats.get(local_rank):
-                if self.phases() == {progress.TRAINING}:
-                    self._longest_step = max(self._longest_step, now - self._last_change)
-                self.beats[local_rank], self._last_change = beat, now
+        for local_rank in range(self._ranks):
+            beat = Heartbeat.read(self._folder / f"beat-{local_rank}")
+            earlier = self.beats.get(local_rank)
+            # Not by equality: a loss of NaN differs even from itself.
+            if not beat or (earlier and beat.time == earlier.time):
+                continue
+            if self.phases() == {progress.TRAINING}:
+                self._longest_step = max(self._longest_step, now - self._last_change)
+            self.beats[local_rank] = beat
+            self._last_change = now
+            if local_rank not in self.processes:
                 with contextlib.suppress(psutil.Error):
-                    if local_rank not in self.processes:
-                        self.processes[local_rank] = psutil.Process(beat["pid"])
+                    self.processes[local_rank] = psutil.Process(beat.pid)
 
     def phases(self) -> set[str]:
-        return {beat["phase"] for beat in self.beats.values()}
+        return {beat.phase for beat in self.beats.values()}
 
     def is_alive(self, local_rank: int) -> bool:
         try:
@@ -46,40 +61,39 @@ class Heartbeats:
         except (KeyError, psutil.Error):
             return False
 
-    def casualties(self) -> list[int]:
-        """Ranks that raised an error, or went away without a farewell."""
+    def failed_ranks(self) -> list[int]:
+        """Those that raised an error, or went away without reporting that they were done."""
         gone = [local_rank for local_rank in self.beats if not self.is_alive(local_rank)]
         if gone:
-            self.refresh()  # Its farewell may have come since the last look.
-        ended = {rank: beat["phase"] for rank, beat in self.beats.items()}
+            self.refresh()  # Its last report may have come since the last look.
         return [
-            rank
-            for rank, phase in ended.items()
-            if phase == progress.FAILED or (rank in gone and phase != progress.DONE)
+            local_rank
+            for local_rank, beat in self.beats.items()
+            if beat.phase == progress.FAILED or (local_rank in gone and beat.phase != progress.DONE)
         ]
 
     def silence(self) -> float | None:
         """How long all ranks have been silent, if that is longer than their phase allows."""
-        if not self.beats or not self.launch.hang_timeout:
+        if not self.beats or not self._recovery.hang_timeout:
             return None
-        training = max(self.launch.hang_timeout, SLOW_STEP_FACTOR * self._longest_step)
-        own = {
-            progress.TRAINING: training,
-            progress.SAVING: self.launch.save_timeout,
-            progress.DONE: self.launch.save_timeout,
-        }
-        allowance = max(own.get(phase, self.launch.start_timeout) for phase in self.phases())
-        silent = time.monotonic() - self._last_change
-        return silent if silent > allowance else None
+        silent = self._clock() - self._last_change
+        return silent if silent > max(map(self._allowance, self.phases())) else None
+
+    def _allowance(self, phase: str) -> float:
+        if phase == progress.TRAINING:
+            return max(self._recovery.hang_timeout, SLOW_STEP_FACTOR * self._longest_step)
+        if phase in (progress.SAVING, progress.DONE):
+            return self._recovery.save_timeout
+        return self._recovery.start_timeout
 
     def dump_stacks(self) -> dict[int, str]:
         """Each live rank's Python stacks. Empty for one that cannot answer, because it is frozen."""
-        files = {rank: self.scratch / f"stack-{rank}" for rank in self.beats if self.is_alive(rank)}
+        files = {rank: self._folder / f"stack-{rank}" for rank in self.beats if self.is_alive(rank)}
         for local_rank in files:
             with contextlib.suppress(psutil.Error):
                 self.processes[local_rank].send_signal(progress.STACK_SIGNAL)
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + STACK_DUMP_WAIT_S
         while time.monotonic() < deadline and not all(path.stat().st_size for path in files.values()):
             time.sleep(0.05)
-        time.sleep(0.05)
+        time.sleep(0.05)  # For the rest of a dump that has only begun.
         return {local_rank: path.read_text(errors="replace") for local_rank, path in files.items()}

@@ -1,181 +1,211 @@
 """The supervisor of one node: takes the lock, and runs attempts until the job's leader says it is over."""
 
 import contextlib
-import os
+import logging
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 
-from launcher.console import say
-from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, LaunchError
+from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, FailureKind, InputError, LaunchError
 from launcher.hardware.network import free_port
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.events import Diagnosis
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Started, Submitted, read_events
+from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.lease import already_running, node_lease
 from launcher.runs.notify import notify
-from launcher.runs.record import add_event, make_folders, read_events, record_launch, restore_record
-from launcher.runs.signals import StopWatch
-from launcher.schedulers import slurm
-from launcher.storage import read_json, write_text
-from launcher.supervisor import restart as policy
-from launcher.supervisor.addresses import settle_addresses, with_endpoint
+from launcher.runs.record import make_folders, record_launch, restore_record
+from launcher.runs.stop import StopMonitor, StopReason
+from launcher.storage import write_text
+from launcher.supervisor.addresses import settle_addresses
 from launcher.supervisor.attempt import run_attempt
-from launcher.supervisor.coordinator import Follower, Leader, Report, Verdict
-from launcher.supervisor.restart import Decision
+from launcher.supervisor.coordinator import AbortReason, Follower, Leader, NodeReport, Verdict
+from launcher.supervisor.diagnosis import lost_node
+from launcher.supervisor.hooks import JobContext
+from launcher.supervisor.restart import Decision, RestartPolicy, decide, restarts_without_progress
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class JobContext:
-    job: str
-    """Names one launch, across its restarts and requeues."""
-    start: str | None = None
-    """Differs between the lives of that launch, where the scheduler ends one before it starts the next."""
-    scripted: bool = False
-    """Whether our job script started this node. It reads the outcome file, and starts lost nodes again."""
-    can_requeue: bool = False
+JOB_LOG_TAIL_BYTES = 2**18
+STILL_RUNNING = "running"
+"""What the job's script finds in the outcome file if node 0 dies."""
 
 
 def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] = lambda: None) -> int:
-    """Returns the exit status. `check` raises if this node is unfit, which then fails the whole job."""
+    """Runs this node's part of the job, and returns the exit status. It catches signals, so it needs the main thread.
+
+    `check` raises if this node is unfit, which then fails the whole job.
+    """
     make_folders(plan.paths)
-    lease = node_lease(plan.paths.control, plan.node_rank)
-    if not lease.acquire(job=context.job, **({"start": context.start} if context.start else {})):
+    lease = node_lease(plan.paths.control, plan.topology.node_rank)
+    if not lease.acquire(context.job, context.start):
         raise already_running(plan.run_id, lease.holder())
-    stop = StopWatch(plan.paths, file_is_fresh=context.scripted)
+    stop = StopMonitor(plan.paths, file_is_fresh=context.scripted)
     try:
         with stop.catching_signals():
-            node = _Node(plan, context, stop, check)
-            return node.lead() if plan.node_rank == 0 else node.follow()
+            unfit = None
+            try:
+                check()
+                plan = settle_addresses(plan)
+            except LaunchError as problem:
+                unfit = problem
+            role = _LeadingNode if plan.topology.node_rank == 0 else _FollowingNode
+            return role(plan, context, stop, unfit).run()
     finally:
         lease.release()
 
 
 class _Node:
-    def __init__(self, plan: LaunchPlan, context: JobContext, stop: StopWatch, check: Callable[[], None]) -> None:
-        self.plan, self.context, self.stop = plan, context, stop
-        self.unfit: LaunchError | None = None
-        try:
-            check()
-            self.plan = settle_addresses(plan)
-        except LaunchError as problem:
-            self.unfit = problem
+    def __init__(self, plan: LaunchPlan, context: JobContext, stop: StopMonitor, unfit: LaunchError | None) -> None:
+        self.plan = plan
+        self.paths = plan.paths
+        self.context = context
+        self.stop = stop
+        self.unfit = unfit
+        self.policy = RestartPolicy(
+            node_names=plan.topology.node_names,
+            max_restarts=plan.recovery.max_restarts,
+            always_resumes=plan.entry_point.is_bundled,
+            can_requeue=context.can_requeue,
+            port_is_given=plan.topology.rendezvous.port_is_given,
+        )
 
-    def follow(self) -> int:
-        follower = Follower(self.plan.paths)
+    def attempt(self, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
+        if not self.unfit:
+            return run_attempt(self.plan, self.stop, abort_reason)
+        host = socket.gethostname()
+        kind = FailureKind.INPUT if isinstance(self.unfit, InputError) else FailureKind.CHECK
+        failure = Diagnosis(kind, self.unfit.message, self.unfit.hint, host=host, retry=False)
+        return NodeReport(node=self.plan.topology.node_rank, host=host, failures=[failure])
+
+
+class _FollowingNode(_Node):
+    def run(self) -> int:
+        follower = Follower(self.paths)
         while True:
-            report = self._attempt(follower.abort_reason)
-            verdict = follower.await_verdict(report, self.plan.settings.launch.save_timeout)
+            report = self.attempt(follower.abort_reason)
+            verdict = follower.await_verdict(report, self.plan.recovery.save_timeout)
             if verdict is None:
                 return self._end_alone(report)
             if verdict.status is not None:
                 return verdict.status
-            self._move_to(verdict.port)
+            self.plan = self.plan.meeting_at(port=verdict.port)
             follower.open()
 
-    def lead(self) -> int:
-        plan, leader = self.plan, Leader(self.plan.paths, self.plan.nnodes)
-        record_launch(plan.paths, plan.requested, plan.to_json())
-        self._tell_script("running")
-        decision = self._account_for_lost_attempt()
-        while decision is None or decision.next == policy.RESTART:
-            leader.open()
-            place = {"host": socket.gethostname(), "nnodes": plan.nnodes, "log_offset": self._job_log_size()}
-            add_event(plan.paths, "started", job=self.context.job, **place)
-            reports = leader.gather(self._attempt(leader.abort_reason), plan.settings.launch.save_timeout)
-            if self.context.scripted and len(reports) < plan.nnodes and self.stop.poll() in ("", "TERM"):
-                leader.close(Verdict(EXIT_FAILED))
-                return EXIT_FAILED  # Only the script can bring a node back. The next leader accounts for this.
-            decision = self._conclude(reports, self.stop.poll())
-            if decision.next == policy.RESTART:
-                port = self._next_port(decision)
-                leader.close(Verdict(None, port))
-                self._move_to(port)
-        self._tell_script(decision.next or str(decision.exit_status))
-        leader.close(Verdict(decision.exit_status))
+    def _end_alone(self, own: NodeReport) -> int:
+        """With no leader to ask, this node answers only for itself."""
+        others = [NodeReport(node=node, clean=True) for node in range(self.plan.topology.nnodes) if node != own.node]
+        decision = decide(self.policy, [own, *others], self.stop.poll(), restarts_used=0)
+        if decision.diagnosis:
+            logger.info(decision.diagnosis.describe())
         return decision.exit_status
 
-    def _attempt(self, abort_reason: Callable[[], str | None]) -> Report:
-        if not self.unfit:
-            return run_attempt(self.plan, self.stop, abort_reason)
-        host, kind = socket.gethostname(), "input" if isinstance(self.unfit, InputError) else "check"
-        failure = Diagnosis(kind, self.unfit.message, self.unfit.hint, host=host, retry=False)
-        return Report(self.plan.node_rank, host, failures=[asdict(failure)])
 
-    def _conclude(self, reports: list[Report], reason: str, at: float | None = None) -> Decision:
-        plan, job, events = self.plan, self.context.job, read_events(self.plan.paths)
+class _LeadingNode(_Node):
+    """Node 0 also decides for all, and keeps the run's record."""
+
+    def run(self) -> int:
+        nnodes = self.plan.topology.nnodes
+        leader = Leader(self.paths, nnodes)
+        record_launch(self.paths, self.plan.requested, self.plan.report())
+        self._tell_script(STILL_RUNNING)
+        decision = self._account_for_lost_attempt()
+        while decision is None or decision.next is NextAction.RESTART:
+            leader.open()
+            started = Started(
+                job=self.context.job, host=socket.gethostname(), nnodes=nnodes, log_offset=self._job_log_size()
+            )
+            started.append_to(self.paths.events)
+            reports = leader.gather(self.attempt(leader.abort_reason), self.plan.recovery.save_timeout)
+            # The TERM with which a scheduler ends the survivors of a lost node is no request to stop.
+            if self.context.scripted and len(reports) < nnodes and self.stop.poll() in (None, StopReason.TERM):
+                leader.close(Verdict(status=EXIT_FAILED))
+                return EXIT_FAILED  # Only the script can bring a node back. The next leader accounts for this.
+            decision = self._conclude(reports, time.time())
+            if decision.next is NextAction.RESTART:
+                if decision.diagnosis and decision.diagnosis.kind is FailureKind.PORT:
+                    self.plan = self.plan.meeting_at(port=free_port())
+                leader.close(Verdict(status=None, port=self.plan.topology.rendezvous.port))
+        self._tell_script(str(decision.next or decision.exit_status))
+        leader.close(Verdict(status=decision.exit_status))
+        return decision.exit_status
+
+    def _conclude(self, reports: list[NodeReport], ended_at: float) -> Decision:
+        """Decides what follows the attempt, and records and announces that."""
+        job, events, stop = self.context.job, read_events(self.paths), self.stop.poll()
+        if stop is StopReason.TERM and self.context.can_requeue and self.context.scheduler.is_being_preempted(job):
+            stop = StopReason.USR1
         step = max(report.step for report in reports)
-        if reason == "TERM" and self.context.can_requeue and slurm.is_being_preempted(job):
-            reason = "USR1"
-        mark = policy.progress_mark(plan, step, events)
-        used = policy.fruitless_restarts(events, job, mark)
-        decision = policy.decide(plan, reports, reason, used, self.context.can_requeue)
-        diagnosis = decision.diagnosis and asdict(decision.diagnosis)
-        details = {"outcome": decision.outcome, "next": decision.next, "step": step, "diagnosis": diagnosis}
-        with contextlib.suppress(OSError):  # A full disk must not hide the diagnosis that says so.
-            add_event(plan.paths, "ended", **details, job=job, progress=mark, stop=reason, time=at or time.time())
-        if decision.diagnosis:
-            say(decision.diagnosis.describe())
+        progress = self._progress(step, events)
+        restarts_used = restarts_without_progress(events, job, progress)
+        decision = decide(self.policy, reports, stop, restarts_used)
+        ended = Ended(
+            time=ended_at,
+            outcome=decision.outcome,
+            next=decision.next,
+            step=step,
+            diagnosis=decision.diagnosis,
+            job=job,
+            progress=progress,
+            stop=stop,
+        )
         # A forgotten flag must not become what `resume` and `eval` go by.
-        if decision.exit_status == EXIT_BAD_INPUT and restore_record(plan.paths):
-            say("The run keeps the settings that it last trained with.")
-        if decision.next == policy.RESTART:
-            say(f"Restarting ({used + 1} of {plan.settings.launch.max_restarts} without progress).")
-        notify(plan.settings.launch.on_event, plan.paths, details)
+        restored = decision.exit_status == EXIT_BAD_INPUT and restore_record(self.paths)
+        with contextlib.suppress(OSError):  # A full disk must not hide the diagnosis that says so.
+            ended.append_to(self.paths.events)
+        if decision.diagnosis:
+            logger.info(decision.diagnosis.describe())
+        if restored:
+            logger.info("The run keeps the settings that it last trained with.")
+        if decision.next is NextAction.RESTART:
+            logger.info(f"Restarting ({restarts_used + 1} of {self.policy.max_restarts} without progress).")
+        notify(self.plan.recovery.on_event, self.paths, ended)
         return decision
+
+    def _progress(self, step: int, events: list[RunEvent]) -> int:
+        """Grows when work has been kept: the latest save, or the furthest step that another script has reported."""
+        if self.plan.entry_point.is_bundled:
+            return max((checkpoint.sequence for checkpoint in list_checkpoints(self.paths.checkpoints)), default=0)
+        return max([step, *(event.progress for event in events if isinstance(event, Ended))])
 
     def _account_for_lost_attempt(self) -> Decision | None:
         """An attempt that began and never ended: its node died. Within one job that counts as a failure."""
-        paths = self.plan.paths
-        last = next((event for event in reversed(read_events(paths)) if event["event"] != "submitted"), None)
-        if not last or last["event"] != "started":
+        events = read_events(self.paths)
+        last = next((event for event in reversed(events) if not isinstance(event, Submitted)), None)
+        if not isinstance(last, Started):
             return None
-        beat = read_json(paths.progress) or {}
-        at = max(last["time"], beat.get("time", 0))
-        on_purpose, host = slurm.last_words(self._job_log_since(last.get("log_offset", 0)))
-        step, is_same_job = beat.get("step", 0), last["job"] == self.context.job
-        if on_purpose or not is_same_job:
-            ended = {"outcome": "stopped" if on_purpose else "lost", "next": policy.REQUEUE if is_same_job else None}
-            mark = policy.progress_mark(self.plan, step, read_events(paths))
-            add_event(paths, "ended", **ended, job=last["job"], step=step, progress=mark, time=at)
-            notify(self.plan.settings.launch.on_event if is_same_job else "", paths, ended | {"step": step})
-            return None
-        return self._conclude(
-            [Report(0, "", step=step, failures=[asdict(policy.lost_node(host))])], self.stop.poll(), at
+        beat = Heartbeat.read(self.paths.progress)
+        step = beat.step if beat else 0
+        ended_at = max(last.time, beat.time) if beat else last.time
+        job_end = self.context.scheduler.read_job_log(self._job_log_since(last.log_offset))
+        is_same_job = last.job == self.context.job
+        if is_same_job and not job_end.on_purpose:
+            return self._conclude([NodeReport(node=0, step=step, failures=[lost_node(job_end.lost_host)])], ended_at)
+        ended = Ended(
+            time=ended_at,
+            outcome=RunState.STOPPED if job_end.on_purpose else RunState.LOST,
+            next=NextAction.REQUEUE if is_same_job else None,
+            step=step,
+            job=last.job,
+            progress=self._progress(step, events),
         )
+        ended.append_to(self.paths.events)
+        if is_same_job:
+            notify(self.plan.recovery.on_event, self.paths, ended)
+        return None
 
     def _job_log_size(self) -> int:
-        return self.plan.paths.job_log.stat().st_size if self.plan.paths.job_log.exists() else 0
+        return self.paths.job_log.stat().st_size if self.paths.job_log.exists() else 0
 
     def _job_log_since(self, offset: int) -> str:
-        with contextlib.suppress(OSError), self.plan.paths.job_log.open("rb") as log:
-            log.seek(max(offset, self._job_log_size() - 2**18))
-            return log.read().decode(errors="replace")
-        return ""
-
-    def _end_alone(self, report: Report) -> int:
-        reports = [
-            report,
-            *(Report(node, "", clean=True) for node in range(self.plan.nnodes) if node != report.node),
-        ]
-        decision = policy.decide(self.plan, reports, self.stop.poll(), 0, can_requeue=False)
-        if decision.diagnosis:
-            say(decision.diagnosis.describe())
-        return decision.exit_status
-
-    def _next_port(self, decision: Decision) -> int | None:
-        taken = decision.diagnosis and decision.diagnosis.kind == "port"
-        return free_port() if taken else self.plan.settings.launch.master_port
-
-    def _move_to(self, port: int | None) -> None:
-        if port and port != self.plan.settings.launch.master_port:
-            self.plan = with_endpoint(self.plan, master_port=port)
+        try:
+            with self.paths.job_log.open("rb") as log:
+                log.seek(max(offset, self._job_log_size() - JOB_LOG_TAIL_BYTES))
+                return log.read().decode(errors="replace")
+        except OSError:
+            return ""
 
     def _tell_script(self, word: str) -> None:
         if self.context.scripted:
             with contextlib.suppress(OSError):
-                write_text(self.plan.paths.outcome, word + "\n", durable=False)
-
-
-def own_job() -> JobContext:
-    return JobContext(f"{socket.gethostname()}-{os.urandom(4).hex()}")
+                write_text(self.paths.outcome, word + "\n", durable=False)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from launcher import console
-from launcher.launch.plan import LaunchPlan
+from launcher.launch.topology import Topology
+from launcher.runs.paths import RunPaths
 
 TAIL_LINES = 200
 READ_BYTES = 2**22
@@ -54,12 +55,14 @@ class Stream:
 
 
 class Output:
-    def __init__(self, plan: LaunchPlan, scratch: Path, bar_is_drawn: bool) -> None:
-        self.plan = plan
+    def __init__(self, paths: RunPaths, topology: Topology, scratch: Path, bundled: bool, bar_is_drawn: bool) -> None:
+        self.paths = paths
+        self.topology = topology
         self.scratch = scratch
+        self.bundled = bundled
         self.bar_is_drawn = bar_is_drawn
         self.torchrun_path = scratch / "torchrun.log"
-        self.torchrun = Stream(self.torchrun_path.open("w+b"), plan.paths.node_log(plan.node_rank), None)
+        self.torchrun = Stream(self.torchrun_path.open("w+b"), paths.node_log(topology.node_rank), None)
         self.ranks: dict[Path, Stream] = {}
 
     @property
@@ -67,21 +70,18 @@ class Output:
         """torchrun reads its options from PET_* too, which keeps these out of the printed command."""
         return {"PET_REDIRECTS": "3", "PET_LOG_DIR": str(self.scratch / "ranks"), "PYTHONUNBUFFERED": "1"}
 
-    def rank_of(self, local_rank: int) -> int:
-        return self.plan.node_rank * self.plan.n_gpus + local_rank
-
     def stderr_tail(self, local_rank: int) -> str:
         streams = (one for one in self.ranks.values() if one.local_rank == local_rank and not one.is_stdout)
         return "\n".join(line for stream in streams for line in stream.tail)
 
     def pump(self, last: bool = False) -> None:
         """Copy and show what has been written since the last call."""
-        if len(self.ranks) < 2 * self.plan.n_gpus:
+        if len(self.ranks) < 2 * self.topology.nproc_per_node:
             self._open_new_streams()
         # torchrun's own words, mostly a traceback of itself, are only kept for the diagnosis.
         self.torchrun.read_lines(last)
         for stream in self.ranks.values():
-            rank = self.rank_of(stream.local_rank or 0)
+            rank = self.topology.global_rank(stream.local_rank or 0)
             for line in stream.read_lines(last):
                 if self._is_shown(line, rank):
                     console.relay(f"[rank {rank}] {line.text}" if rank else line.text, stream.is_stdout)
@@ -94,11 +94,11 @@ class Output:
     def _open_new_streams(self) -> None:
         for path in set(self.scratch.glob("ranks/*/attempt_*/*/std*.log")) - self.ranks.keys():
             local_rank = int(path.parent.name)
-            log = self.plan.paths.rank_log(self.rank_of(local_rank))
+            log = self.paths.rank_log(self.topology.global_rank(local_rank))
             self.ranks[path] = Stream(path.open("rb"), log, local_rank, is_stdout=path.name == "stdout.log")
 
     def _is_shown(self, line: Line, rank: int) -> bool:
-        if not self.plan.settings.bundled:
+        if not self.bundled:
             return True
         if rank != 0:
             return False

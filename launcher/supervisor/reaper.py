@@ -20,14 +20,19 @@ import psutil
 
 from launcher.process import adopt_orphans, die_with_parent
 
+# A process that is stuck in the kernel does not die, and must not hold up the job.
+KILL_WAIT_S = 10
 DISMISSED = b"."
 """Sent before the pipe is closed on purpose. The supervisor then still has logs to read."""
 
 
 def kill_descendants(chosen: Callable[[psutil.Process], bool] = lambda _: True) -> None:
-    # Bounded: a process that is stuck in the kernel does not die, and must not hold up the job.
-    deadline = time.monotonic() + 10
-    while time.monotonic() < deadline and (victims := list(filter(chosen, psutil.Process().children(True)))):
+    """Kills and reaps them, again and again, since one may fork while the others die."""
+    deadline = time.monotonic() + KILL_WAIT_S
+    while time.monotonic() < deadline:
+        victims = list(filter(chosen, psutil.Process().children(recursive=True)))
+        if not victims:
+            return
         for process in victims:
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -38,22 +43,25 @@ def kill_descendants(chosen: Callable[[psutil.Process], bool] = lambda _: True) 
 
 
 def main(pipe: int, scratch: str, ignored: list[str], command: list[str]) -> int:
+    """Returns torchrun's exit status as a shell would: 128 + N for signal N."""
     adopt_orphans()
     # Slurm signals every process of a step. Unlike ignoring, a handler is not passed on to torchrun.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"):
         signal.signal(getattr(signal, name), signal.SIG_IGN if name in ignored else lambda *_: None)
     try:
-        agent = subprocess.Popen(command, preexec_fn=die_with_parent)
+        torchrun = subprocess.Popen(command, preexec_fn=die_with_parent)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
-    while agent.poll() is None and not select.select([pipe], [], [], 0.05)[0]:
+    while torchrun.poll() is None and not select.select([pipe], [], [], 0.05)[0]:
         pass
-    status = agent.returncode
+    status = torchrun.returncode
     kill_descendants()
     if status is None and os.read(pipe, 1) != DISMISSED:
         shutil.rmtree(scratch, ignore_errors=True)
-    return 1 if status is None else status if status >= 0 else 128 - status
+    if status is None:
+        return 1
+    return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":

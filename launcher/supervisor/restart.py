@@ -1,22 +1,37 @@
-"""What follows an attempt: the end, a restart or a requeue."""
+"""What follows an attempt: the end, a restart or a requeue. Nothing here reads a file or a clock."""
 
 from dataclasses import dataclass
 
-from launcher.launch.plan import LaunchPlan
-from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.events import Diagnosis, exit_status
-from launcher.storage import Json
-from launcher.supervisor.coordinator import Report
-from launcher.supervisor.diagnosis import blame, blame_hang
+from launcher.errors import FailureKind
+from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, exit_status
+from launcher.runs.stop import StopReason
+from launcher.supervisor.coordinator import NodeReport
+from launcher.supervisor.diagnosis import blame, blame_hang, lost_node
 
-RESTART, REQUEUE = "restart", "requeue"
+
+@dataclass(frozen=True)
+class RestartPolicy:
+    node_names: list[str]
+    """By node rank."""
+    max_restarts: int
+    """Without progress."""
+    always_resumes: bool = False
+    """Whether the entry point is sure to go on from its last save, as the bundled one does."""
+    can_requeue: bool = False
+    port_is_given: bool = False
+
+    @property
+    def max_requeues(self) -> int:
+        """A run that is sure to resume goes on after a time limit even where restarts are turned off."""
+        if not self.can_requeue:
+            return 0
+        return max(self.max_restarts, 1) if self.always_resumes else self.max_restarts
 
 
 @dataclass(frozen=True)
 class Decision:
-    outcome: str
-    """finished, stopped or failed."""
-    next: str | None = None
+    outcome: RunState
+    next: NextAction | None = None
     diagnosis: Diagnosis | None = None
 
     @property
@@ -24,47 +39,38 @@ class Decision:
         return exit_status(self.outcome, self.diagnosis)
 
 
-def progress_mark(plan: LaunchPlan, step: int, events: list[Json]) -> int:
-    """Grows when work has been kept: the latest save, or the furthest step that another script has reported."""
-    if plan.settings.bundled:
-        return max((checkpoint.sequence for checkpoint in list_checkpoints(plan.paths.checkpoints)), default=0)
-    return max([step, *(event.get("progress", 0) for event in events)])
+def decide(policy: RestartPolicy, reports: list[NodeReport], stop: StopReason | None, restarts_used: int) -> Decision:
+    """`reports` lacks the nodes that stayed silent. `restarts_used` counts those since the last progress."""
+    requeues = stop is StopReason.USR1 and restarts_used < policy.max_requeues
+    stopped = Decision(RunState.STOPPED, NextAction.REQUEUE if requeues else None)
+    if all(report.clean for report in reports):
+        return stopped if any(report.stopped for report in reports) else Decision(RunState.FINISHED)
+
+    diagnosis = diagnose(reports, policy.node_names)
+    # Ranks that are told to stop often end untidily. Only a full disk is then worth a word.
+    if stop and diagnosis.kind is not FailureKind.DISK:
+        return stopped
+    would_recur = not diagnosis.retry or (diagnosis.kind is FailureKind.PORT and policy.port_is_given)
+    restarts = not would_recur and restarts_used < policy.max_restarts
+    return Decision(RunState.FAILED, NextAction.RESTART if restarts else None, diagnosis)
 
 
-def fruitless_restarts(events: list[Json], job: str, mark: int) -> int:
-    return sum(event.get("job") == job and bool(event.get("next")) and event["progress"] == mark for event in events)
-
-
-def diagnose(reports: list[Report], hosts: list[str]) -> Diagnosis:
-    failures = [Diagnosis(**failure) for report in reports for failure in report.failures]
+def diagnose(reports: list[NodeReport], node_names: list[str]) -> Diagnosis:
+    """The first cause, among all that the nodes saw."""
+    failures = [failure for report in reports for failure in report.failures]
+    silent_nodes = sorted(set(range(len(node_names))) - {report.node for report in reports})
+    if silent_nodes and all(failure.kind is FailureKind.NETWORK for failure in failures):
+        return lost_node(node_names[silent_nodes[0]])
     stacks = [stack for report in reports for stack in report.stacks]
     silence = max(report.silence or 0 for report in reports)
-    silent = sorted(set(range(len(hosts))) - {report.node for report in reports})
-    if silent and all(failure.kind == "network" for failure in failures):
-        return lost_node(hosts[silent[0]])
     if silence and stacks:
         return blame_hang(stacks, silence)
-    return blame(failures) if failures else Diagnosis("unknown", "no rank left a reason.", "Read the logs.")
+    if failures:
+        return blame(failures)
+    return Diagnosis(FailureKind.UNKNOWN, "no rank left a reason.", "Read the logs.")
 
 
-def lost_node(host: str = "") -> Diagnosis:
-    cause = "the node, or its supervisor, vanished." if host else "a node, or its supervisor, vanished."
-    return Diagnosis("node", cause, "If it recurs on one host, leave that host out.", host=host)
-
-
-def decide(plan: LaunchPlan, reports: list[Report], stop_reason: str, used: int, can_requeue: bool) -> Decision:
-    """`used` counts the restarts since the last progress."""
-    allowed = plan.settings.launch.max_restarts
-    clean = all(report.clean for report in reports)
-    stopped = any(report.stopped for report in reports)
-    if clean and not stopped:
-        return Decision("finished")
-    hosts = plan.allocation.hosts if plan.allocation and len(plan.allocation.hosts) == plan.nnodes else []
-    diagnosis = None if clean else diagnose(reports, hosts or [f"node {n}" for n in range(plan.nnodes)])
-    if (clean or stop_reason) and not (diagnosis and diagnosis.kind == "disk"):
-        # The bundled entry point always resumes, so it goes on after a time limit even with no restarts.
-        requeue = can_requeue and stop_reason == "USR1" and used < max(allowed, plan.settings.bundled)
-        return Decision("stopped", REQUEUE if requeue else None)
-    assert diagnosis
-    retry = diagnosis.retry and not (diagnosis.kind == "port" and plan.settings.chosen("master_port"))
-    return Decision("failed", RESTART if retry and used < allowed else None, diagnosis)
+def restarts_without_progress(events: list[RunEvent], job: str, progress: int) -> int:
+    """How often this launch has been restarted or requeued since its `Ended.progress` came to `progress`."""
+    ends = [event for event in events if isinstance(event, Ended)]
+    return sum(1 for end in ends if end.next and end.job == job and end.progress == progress)

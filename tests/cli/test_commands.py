@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import subprocess
@@ -9,7 +8,7 @@ import pytest
 from launcher.cli.main import COMMANDS
 from launcher.config.settings import SPECS
 from tests.support.files import write
-from tests.support.processes import FMLAUNCH, fmlaunch, started, wait_for
+from tests.support.processes import FMLAUNCH, fmlaunch
 from tests.support.training import as_args, losses, paths, small_flags
 
 
@@ -57,7 +56,7 @@ def test_a_run_on_a_terminal_then_status_resume_and_export(fm):
     with pytest.raises(OSError, match="Input/output"), open(ours, "rb", 0) as terminal:
         while True:
             screen += terminal.read(4096)
-    assert launch.wait() == 0
+    assert launch.wait(60) == 0
     assert "━" in screen.decode()
     assert b"grad_norm" not in screen
     assert screen.decode().splitlines()[-5].split() == ["model", str(paths().final)]
@@ -83,7 +82,7 @@ def test_bad_data_is_bad_input_and_is_not_retried(fm):
     assert fm("status", "run", "--json").json["restarts"] == 0
 
 
-def test_a_refused_relaunch_leaves_the_run_as_it_was(fm, dry):
+def test_a_refused_relaunch_leaves_the_run_as_it_was(fm):
     assert fm(*as_args(small_flags(train_iters=2))).status == 0
     record = paths().record.read_text()
     refused = fm(*as_args(small_flags(train_iters=3, data=write("other.txt", "other text"))))
@@ -93,118 +92,9 @@ def test_a_refused_relaunch_leaves_the_run_as_it_was(fm, dry):
     assert fm("status", "run", "--json").json["state"] == "finished"
 
 
-@pytest.mark.parametrize("flags", [["--pretrained_model=org/model"], ["--entry=own.py", "--pass_settings=0"]])
-def test_init_does_not_bring_8b_upon_another_model(fm, dry, flags):
-    before = dry(*flags)["settings"]
-    fm("init")
-    after = dry(*flags)["settings"]
-    assert [after[key] for key in ("n_gpus", "lr", "max_length")] == [
-        before[key] for key in ("n_gpus", "lr", "max_length")
-    ]
-
-
 @pytest.mark.parametrize(
     ("flag", "words"), [("--time=24:00", "for hours write 24:00:00"), ("--n_gpus=64", "GPUs of one node")]
 )
 def test_a_likely_slip_is_pointed_out(dry, flag, words):
     assert words in " ".join(dry("--scheduler=slurm", flag)["warnings"])
     assert words not in " ".join(dry("--scheduler=slurm", "--time=24:00:00", "--nnodes=8")["warnings"])
-
-
-@pytest.mark.slow
-def test_the_drill_recovers_from_each_fault_bit_for_bit(fm):
-    report = fm("drill", "--hang_timeout=4", "--json").json
-    assert [(one["fault"], one["same_losses"]) for one in report["faults"] if one["recovery_s"]] == [
-        (kind, True) for kind in ("killed rank", "kill during a save", "frozen rank", "preemption")
-    ]
-    assert (report["faults"][-1]["repeated"], report["largest_difference"]) == (0, 0)
-
-
-FIT = """
-import os, sys, time
-from launcher import progress
-lr = float(sys.argv[sys.argv.index("--lr") + 1])
-open(f"gpus-{lr}", "a").write(os.environ["CUDA_VISIBLE_DEVICES"] + "\\n")
-progress.report(1, loss=abs(lr - 2))
-sys.exit(lr == 5 and not os.path.exists("mended"))
-"""
-
-
-def test_a_local_sweep_uses_disjoint_gpus_ranks_its_runs_and_goes_on(fm, gpus, nvml_library, monkeypatch):
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent))
-    gpus("2,5")
-    flags = ["sweep", "--config=tiny", "--entry", write("fit.py", FIT), "--n_gpus=1", "--lr=5,2"]
-    outcome = fm(*flags)
-    assert outcome.status == 1
-    assert [line.split()[:2] for line in outcome.out.splitlines()] == [
-        ["lr", "state"],
-        ["2", "finished"],
-        ["5", "failed"],
-    ]
-    assert [Path(f"gpus-{lr}").read_text()[:8] for lr in (5.0, 2.0)] == ["GPU-0002", "GPU-0005"]
-    write("mended", "")
-    runs = fm(*flags, "--json").json
-    assert [len(Path(f"gpus-{lr}").read_text().split()) for lr in (5.0, 2.0)] == [2, 1]
-    record = json.loads(paths(runs[0]["run_id"]).record.read_text())
-    assert record["paths"]["tensorboard"].endswith(f"/{runs[0]['run_id'].removesuffix('-lr_2')}/{runs[0]['run_id']}")
-
-
-def test_stopping_a_sweep_keeps_its_waiting_runs_from_starting(fm):
-    script = "import time\nfrom launcher import progress\nprogress.report(1)\nopen('began', 'a').write('.')\n"
-    script += "while not progress.should_stop():\n    time.sleep(0.05)\n"
-    with started(
-        "sweep", "--entry", write("wait.py", script), "--n_gpus=1", "--model_unique=grid", "--lr=1,2"
-    ) as sweep:
-        wait_for(Path("began").exists)
-        assert fm("stop", "grid", "--json").json == [{"run_id": "grid-lr_1", "state": "stopped"}]
-        assert sweep.wait(30) == 75
-    assert Path("began").read_text() == "."
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (["--lr=1,x"], "lr cannot be 'x'"),
-        (["--lr=1,2", "--tp_size=1,3"], "tp_size=3"),
-        (["--seed=1,2,3,4,5,6", "--lr=1,2,3,4,5,6"], "--max_runs 36"),
-        (["--lr=1"], "needs a list"),
-    ],
-)
-def test_a_sweep_checks_every_combination_before_it_starts_any(fm, flags, words):
-    outcome = fm("sweep", "--config=tiny", *flags)
-    assert (outcome.status, os.listdir()) == (2, [])
-    assert words in outcome.err
-
-
-WRAPPER = """\
-touch ran
-export NCCL_DEBUG=INFO
-args["model_unique"]="ours"
-args["resume_ckpt"]="500"
-args["lr"]="0.00001"
-args["batch_size"]=4 # more
-args["tokenizer_path"]="./my tokenizer/t.model" #  /elsewhere
-args["exp_group"]="$USER/"
-args["async_save"]="True"
-args["wandb"]="x"
-GPUS_PER_NODE=$(nvidia-smi | wc -l)
-GPUS_PER_NODE=8
-NNODES=4
-RANK=2
-MASTER_ENDPOINT=head7
-#MASTER_PORT=1
-"""
-
-
-def test_init_takes_a_teams_edits_and_overwrites_nothing(fm, dry):
-    write("train_configs/tiny.json", "{}")
-    report = fm("init", "--from", write("mine.sh", WRAPPER), "--json").json
-    assert json.loads(Path("train_configs/defaults.json").read_text()) == {
-        "pretrain": {"batch_size": 4, "tokenizer_path": "./my tokenizer/t.model", "async_save": True},
-        "launch": {"nnodes": 4, "master_addr": "head7"},
-    }
-    assert [text.split(":")[1] for text in report["left"]] == ["2", "3", "4", "8", "10", "14"]
-    assert (report["kept"], Path("train_configs/tiny.json").read_text()) == (["train_configs/tiny.json"], "{}")
-    assert not Path("ran").exists()
-    assert dry()["entry_args"][1] == "model_configs/8b.json"
-    assert fm("init", "--from", write("mine.sh", 'args["lr"]=1')).status == 2

@@ -72,6 +72,14 @@ def test_a_pretrained_model_brings_its_config_and_tokenizer(dry):
     ]
 
 
+def test_a_model_in_the_home_folder_brings_its_config_too(dry, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    write("model/config.json", {"model_type": "llama"})
+    plan = dry("--pretrained_model=~/model")
+    assert values(plan, "model_config", "tokenizer_path") == [(os.path.abspath("model"), "derived")] * 2
+    assert values(plan, "n_gpus") == [(1, "derived")]
+
+
 @pytest.mark.parametrize(
     ("content", "flags", "words"),
     [

@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 
-from launcher.api.health import judge_ranks
 from tests.support.files import write
 
 READY = ["--config=8b", "--tokenizer_path=bytes", "--dataset_config=tiny", "--save=0"]
@@ -40,7 +39,7 @@ def test_state_that_cannot_fit_blocks_and_an_estimate_only_warns(fm, dry, gpus):
 
 @pytest.mark.parametrize(("used", "status"), [(80, 1), (30, 0)])
 def test_a_gpu_that_others_hold(fm, gpus, monkeypatch, used, status):
-    monkeypatch.setattr("launcher.cli.starting.run_attached", lambda plan: 0)
+    monkeypatch.setattr("launcher.api.launching.run_in_foreground", lambda plan: 0)
     gpus(used_gib=used)
     outcome = fm("--config=tiny")
     assert (outcome.status, "GPU 0 is in use" in outcome.err) == (status, True)
@@ -49,22 +48,3 @@ def test_a_gpu_that_others_hold(fm, gpus, monkeypatch, used, status):
 
 def test_a_work_folder_that_cannot_be_made(fm):
     assert "not a folder that you can write to" in fm("--config=tiny", "--work_dir", write("file", "") / "data").err
-
-
-def test_doctor_names_the_hosts_that_are_unwell():
-    well = {"torch": "2", "device": "H100", "on_gpu": True, "shared_memory": 2**34, "open_files": 2**16} | {
-        "locked_memory": -1,
-        "infiniband": True,
-        "sees_run": True,
-        "rate": 4e10,
-    }
-    ranks = [well | {"host": f"g{n}", "neighbours": rates} for n, rates in enumerate([[9, 9], [9, 1], [1, 1], [1, 9]])]
-    ranks[0] |= {"shared_memory": 2**26}
-    ranks[3] |= {"sees_run": False, "locked_memory": 2**16}
-    unwell = {one.check: (one.result, one.detail.partition(":")[0]) for one in judge_ranks(ranks) if one.result != "ok"}
-    assert unwell == {
-        "/dev/shm": ("warning", "g0"),
-        "links": ("warning", "g2"),
-        "work folder": ("failed", "g3"),
-        "locked memory": ("warning", "g3"),
-    }

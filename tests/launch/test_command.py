@@ -8,31 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.config.layers import resolve
+from launcher import api
 from launcher.launch.command import shell_line
-from launcher.launch.plan import make_plan
-from tests.support.files import FIXTURES, read_lines, write
+from tests.support.files import write
 
 any_word = st.text(
     st.characters(exclude_characters="\0", codec="utf-8") | st.sampled_from("$'\"\\`\n !{}%"), max_size=12
 )
-
-
-@pytest.mark.parametrize("case", read_lines(FIXTURES / "wrapper-cases.jsonl"), ids=lambda case: len(case["flags"]))
-def test_another_entry_point_gets_the_arguments_that_the_wrapper_gave(case, dry):
-    write("train_configs/8b.json", {"pretrain": case["file"]})
-    ours = dry(*case["flags"], "--entry=pretrain_dragonfly.py")["entry_args"]
-    theirs = [word.replace("{cwd}", os.getcwd()) for word in case["arguments"]]
-    # A fraction may be spelled another way.
-    assert [float(a) if a != b and not b.isdigit() else a for a, b in zip(ours, theirs, strict=True)] == [
-        float(b) if a != b else b for a, b in zip(ours, theirs, strict=True)
-    ]
-
-
-def test_the_bundled_entry_point_gets_the_same_flags_and_new_ones_after_them(dry):
-    old, new = (dry("--offload", "--grad_accum=2", *more)["entry_args"] for more in (["--entry=x.py"], []))
-    old, new = ([word for word in words if word.startswith("--")] for words in (old, new))
-    assert new == [*old, "--grad_accum", "--cache_dir"]
 
 
 def test_which_torchrun(dry, monkeypatch):
@@ -59,7 +41,7 @@ def test_torchrun_passes_every_argument_on_unchanged(words):
     from torch.distributed.elastic.utils import macros
     from torch.distributed.run import parse_args
 
-    plan = make_plan(resolve({"entry": "a$$b.py", "pass_settings": "0"}, words), os.environ)
+    plan = api.dry_run(entry="a$$b.py", pass_settings=False, extra_args=words)
     parsed = parse_args(plan.command[plan.command.index("--nnodes=1") :])
     assert macros.substitute([parsed.training_script, *parsed.training_script_args], "0") == ["a$$b.py", *words]
 

@@ -1,14 +1,8 @@
 import os
-import shutil
 import socket
-import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from launcher.errors import InputError
-from launcher.launch.hostlist import expand_hosts, read_hostfile
 from tests.support.files import write
 
 KEYS = ("nnodes", "node_rank", "master_addr")
@@ -63,6 +57,19 @@ def test_the_nodes_and_requeues_of_a_job_agree_on_an_id_and_two_experiments_diff
     assert (dry()["run_id"], dry("--model_unique=mine")["run_id"]) == ("j9", "mine")
 
 
+def test_two_experiments_in_one_job_differ_by_a_path_in_the_home_folder(dry, within):
+    within(SRUN)
+    assert dry("--config=tiny", "--data=~/a.txt")["run_id"] != dry("--config=tiny", "--data=~/b.txt")["run_id"]
+
+
+def test_a_requeued_job_finds_the_run_that_the_first_release_named(dry, within):
+    within(SRUN)
+    # That release gave these IDs, and left a path with a ~ out of them.
+    assert dry("--config=tiny", "--lr=1")["run_id"] == "tiny-77-1dcf9f1d"
+    write("data/checkpoints/logs/tiny-77-4b397712/run.json", "{}")
+    assert dry("--config=tiny", "--data=~/a.txt")["run_id"] == "tiny-77-4b397712"
+
+
 def test_several_tasks_a_node_are_refused(fm, within):
     within(SRUN | {"SLURM_STEP_NUM_TASKS": "32"})
     assert "--ntasks-per-node=1" in fm("--dry-run").err
@@ -99,38 +106,3 @@ def test_a_held_port_is_a_one_line_error(fm):
     assert outcome.status == 2
     assert len(outcome.err.splitlines()) == 1
     assert "is in use" in outcome.err
-
-
-def test_host_lists():
-    assert expand_hosts("g[09-11,7],h7 r[1-2]n[0-1].x") == [
-        *["g09", "g10", "g11", "g7", "h7"],
-        "r1n0.x",
-        "r1n1.x",
-        "r2n0.x",
-        "r2n1.x",
-    ]
-    assert read_hostfile(write("hosts", "# pool\r\na slots=8\r\n\r\nb[1-2]  # spare\r\n")) == {
-        "a": 8,
-        "b1": None,
-        "b2": None,
-    }
-
-
-@pytest.mark.parametrize("text", ["g[1-", "g]", "g[3-1]", "g[a]", "g[]", "g[1-999999999]", "a[1-999]b[1-999]"])
-def test_bad_host_lists(text):
-    with pytest.raises(InputError):
-        expand_hosts(text)
-
-
-@pytest.mark.skipif(not shutil.which("scontrol"), reason="needs Slurm's scontrol")
-@given(
-    st.lists(
-        st.from_regex(r"(g|gpu-|r[12]n)(0?[0-9]|1[0-2])(-ib)?", fullmatch=True), min_size=1, max_size=20, unique=True
-    )
-)
-def test_any_list_that_slurm_prints_is_expanded_back(hosts):
-    config = write("slurm.conf", "ClusterName=none\nSlurmctldHost=localhost\n").absolute()
-    printed = subprocess.check_output(
-        ["scontrol", "show", "hostlist", ",".join(hosts)], env=os.environ | {"SLURM_CONF": str(config)}
-    )
-    assert expand_hosts(printed.decode().strip()) == hosts

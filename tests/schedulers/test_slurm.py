@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.files import write
-from tests.support.processes import FMLAUNCH, processes_of, wait_for
+from tests.support.processes import FMLAUNCH, processes_of, supervisor_of, wait_for
 from tests.support.scripts import are_ready, lives, logs, script
 from tests.support.slurm_bed import SlurmBed
 from tests.support.training import as_args, losses, paths, small_flags, train
@@ -41,30 +41,35 @@ def state(fm, run="run"):
 
 
 def test_two_nodes_train_through_a_kill_and_a_requeue_to_the_losses_of_a_local_run(fm, slurm):
-    flags = {"train_iters": 200, "global_batch_size": 4, "batch_size": 2, "save_iters": 20, "lr": 1e-3}
-    job = fm(*as_args(small_flags(**flags)), *TWO_NODES, "--json", "--setup=sleep 1").json["job_id"]
+    # It would train for hours, so none of what follows races its end.
+    flags = {"global_batch_size": 4, "batch_size": 2, "save_iters": 5, "lr": 1e-3, "lr_scheduler": "constant"}
+    job = fm(*as_args(small_flags(train_iters=10**7, **flags)), *TWO_NODES, "--json", "--setup=sleep 1").json["job_id"]
     write("run-model.json", "edited while the job waits")
 
-    wait_for(lambda: len(losses()) > 25)
+    def trains_on():
+        written = paths().metrics.stat().st_size
+        wait_for(lambda: paths().metrics.stat().st_size > written, 150)
+
+    wait_for(lambda: len(losses()) > 6, 150)
     processes_of("run", rank=1)[0].kill()
     restarted = wait_for(lambda: (status := fm("status", "run", "--json").json)["restarts"] and status)
     assert [restarted["attempts"][0]["diagnosis"][key] for key in ("rank", "host", "kind")] == [1, "node2", "killed"]
 
-    written = paths().metrics.stat().st_size
-    wait_for(lambda: paths().metrics.stat().st_size > written)
+    trains_on()
     slurm.call("scancel", "--batch", "--signal=USR1", job)
     wait_for(lambda: slurm.call("squeue", "-hj", job, "-o%T") == "PENDING")
     saved = len(losses())
     assert state(fm) == "queued"
-    log = fm("logs", "run", "--follow").out
+    trains_on()
+    assert fm("stop", "run", "--json").json["state"] == "stopped"
 
     status = fm("status", "run", "--json").json
-    assert (status["state"], status["step"], status["restarts"]) == ("finished", 200, 2)
+    assert (status["step"], status["restarts"]) == (len(losses()), 2)
     assert 0 < status["goodput"] < 1
-    assert f"Resuming from step {saved}:" in log
+    assert f"Resuming from step {saved}:" in fm("logs", "run", "--follow").out
     assert paths().job_log.read_text().count("Run run\n") == 2
-    assert "ExitCode=0:0" in slurm.call("scontrol", "show", "job", job)
-    assert losses()[:60] == pytest.approx(train("local", **flags)[:60], abs=1e-4)
+    local = train("local", train_iters=len(losses()), **flags)
+    assert losses()[:60] == pytest.approx(local[:60], abs=1e-4)
     assert losses(key="tokens") == losses("local", "tokens")
 
 
@@ -99,7 +104,9 @@ def test_a_gpu_job_gets_its_request_and_not_its_parents_variables(fm, slurm, nvm
     expected = {"SLURM_CPUS_PER_TASK": "6", "CUDA_VISIBLE_DEVICES": "0,1", "FMLAUNCH_DEVICE": "cuda", "WRAPPED": "1"}
     assert expected.items() <= last.items()
     assert "SLURM_MEM_PER_CPU" not in last
-    assert "TimeLimit=01:00:00" in slurm.call("scontrol", "show", "job", last["SLURM_JOB_ID"])
+    wait_for(lambda: not slurm.call("squeue", "-h"))
+    shown = slurm.call("scontrol", "show", "job", last["SLURM_JOB_ID"])
+    assert all(field in shown for field in ("TimeLimit=01:00:00", "JobState=COMPLETED", "ExitCode=0:0"))
 
 
 def test_the_printed_script_works_with_sbatch_and_has_the_trainings_status(fm, slurm):
@@ -148,7 +155,7 @@ def test_a_dead_supervisor_is_replaced_and_scancel_saves_without_a_requeue(fm, s
     body = "import torch\nwork(); time.sleep(1); (logs / f'saved-{rank}').touch()"
     job = fm(*script(body), *TWO_NODES, "--max_restarts=1", "--json").json["job_id"]
     wait_for(are_ready(2))
-    processes_of("run", rank=1)[0].parent().parent().parent().kill()
+    supervisor_of("run", 1).kill()
     wait_for(are_ready(2, life=1))
     for path in logs().glob("saved-*"):
         path.unlink()
@@ -166,7 +173,7 @@ def test_a_job_that_saves_within_its_grace_time_is_requeued(fm, slurm):
     fm(*script("work()"), *TWO_NODES, "--max_restarts=1")
     wait_for(are_ready(2))
     slurm.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 60")
-    wait_for(lambda: state(fm) == "queued", 40)
+    wait_for(lambda: state(fm) == "queued")
     assert [fm("status", "run", "--json").json["attempts"][0][key] for key in ("outcome", "next")] == [
         "stopped",
         "requeue",

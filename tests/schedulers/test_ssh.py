@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.namespaces import SshBed
-from tests.support.processes import FMLAUNCH, processes_of, started, wait_for
+from tests.support.processes import FMLAUNCH, processes_of, started, supervisor_of, wait_for
 from tests.support.scripts import are_ready, lives, logs, script
 from tests.support.training import as_args, losses, small_flags, train
 
@@ -53,7 +53,7 @@ def test_chosen_variables_are_forwarded_but_not_recorded_and_text_stays_text(fm,
 
 def test_the_printed_script_works(fm, over_ssh):
     printed = fm(*script(""), *over_ssh, "--master_addr=10.77.0.1", "--dry-run").out
-    assert subprocess.run(["bash"], input=printed, text=True).returncode == 0
+    assert subprocess.run(["bash"], input=printed, text=True, timeout=120).returncode == 0
     assert lives(1) == 1
 
 
@@ -74,19 +74,19 @@ def test_no_worker_outlives_the_head(over_ssh, number, status):
     with started(*script("work()"), *over_ssh) as head:
         wait_for(are_ready(2))
         head.send_signal(number)
-        assert head.wait() == status
-    wait_for(lambda: not processes_of("run"), 5)
+        assert head.wait(60) == status
+    wait_for(lambda: not processes_of("run"))
 
 
 def test_a_dead_node_is_started_again_and_a_cut_link_leaves_no_worker(fm, bed, over_ssh):
     with started(*script("work()"), *over_ssh, "--max_restarts=2", "--start_timeout=1") as head:
         wait_for(are_ready(2))
-        processes_of("run", rank=0)[0].parent().parent().parent().kill()
+        supervisor_of("run", 0).kill()
         wait_for(are_ready(2, life=1))
         bed.set_link("h2", "down")
         try:
             assert head.wait(90) == 1
-            wait_for(lambda: not processes_of("run"), 5)
+            wait_for(lambda: not processes_of("run"))
         finally:
             bed.set_link("h2", "up")
     status = fm("status", "run", "--json").json

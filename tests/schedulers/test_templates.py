@@ -12,7 +12,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.launch.job import Job
+from launcher.launch.frozen_job import FrozenJob
 from tests.support.files import write
 from tests.support.scripts import lives, script
 
@@ -66,15 +66,17 @@ def run_script(scheduler, text):
 @settings(max_examples=12)
 @given(name=text_of(NASTY), folder=text_of(NASTY + DIRECTIVES), argument=text_of(NASTY + DIRECTIVES))
 def test_users_text_stays_text(dry, programs, scheduler, name, folder, argument):
-    programs(fmlaunch=f'cp "$2" {os.getcwd()}/received.json')
+    # It tells the job's script, as node 0 would, that the run has finished.
+    finish = '[[ $2 != */jobs/* ]] || echo 0 >"${2%/jobs/*}/control/outcome"'
+    programs(fmlaunch=f'cp "$2" {os.getcwd()}/received.json; {finish}')
     Path("received.json").unlink(missing_ok=True)
     usual = [f"--scheduler={scheduler}", "--nnodes=2", "--device=cpu", "--container=env", *OWN_FLAGS.get(scheduler, [])]
     text = dry(
         *usual, f"--model_unique={name}", f"--work_dir={folder}", f"--data={argument}", "--entry=x.py", "--", argument
     )["script"]
-    run_script(scheduler, text)
-    job = Job.read(Path("received.json")).settings
-    assert (job.train.model_unique, job.launch.work_dir, job.train.data, job.extra_args) == (
+    assert run_script(scheduler, text) == 0
+    job = FrozenJob.load(Path("received.json")).requested
+    assert (job.names.model_unique, job.entry.work_dir, job.text("data"), job.extra_args) == (
         name,
         folder,
         argument,
@@ -155,7 +157,7 @@ def test_configs_are_frozen_with_their_transforms(dry, programs):
     text = dry("--scheduler=slurm", "--container=env", "--dataset_config=mix")["script"]
     shutil.rmtree("dataset_configs")
     run_script("slurm", text)
-    thawed = Job.read(Path("received.json")).thaw_configs()
+    thawed = FrozenJob.load(Path("received.json")).thaw_configs()
     assert json.loads(Path(thawed["dataset_config"]).read_text())[0]["transforms"] == os.path.abspath(
         "dataset_configs/t.py"
     )

@@ -1,8 +1,10 @@
 import pytest
 
+from launcher.errors import FailureKind
 from launcher.runs.events import Diagnosis
-from launcher.schedulers.slurm import last_words
-from launcher.supervisor.diagnosis import blame, blame_hang, read_failure
+from launcher.schedulers.slurm import Slurm
+from launcher.supervisor.diagnosis import RankStack, blame, blame_hang, read_failure
+from launcher.supervisor.hooks import JobEnd
 
 
 def traceback(error):
@@ -38,18 +40,23 @@ def test_causes(tail, status, trained, kind, retry):
     assert diagnosis.hint
 
 
-def test_slurms_last_words_tell_a_preemption_from_a_dead_node():
-    assert last_words("slurmstepd: error: *** JOB 7 ON g1 CANCELLED AT 12:00 DUE TO PREEMPTION ***\n") == (True, "")
-    assert last_words("srun: error: Node failure on g2\n*** JOB 7 CANCELLED DUE TO JOB REQUEUE ***\n") == (False, "g2")
+def test_slurms_log_tells_a_preemption_from_a_dead_node():
+    preempted = "slurmstepd: error: *** JOB 7 ON g1 CANCELLED AT 12:00 DUE TO PREEMPTION ***\n"
+    assert Slurm().read_job_log(preempted) == JobEnd(on_purpose=True)
+    died = "srun: error: Node failure on g2\n*** JOB 7 CANCELLED DUE TO JOB REQUEUE ***\n"
+    assert Slurm().read_job_log(died) == JobEnd(lost_host="g2")
 
 
 def test_the_rank_that_died_is_blamed_and_not_those_that_noticed():
-    noticed, died = Diagnosis("network", "", rank=0, time=1), Diagnosis("killed", "", rank=5, time=2)
+    noticed, died = (
+        Diagnosis(FailureKind.NETWORK, "", rank=0, time=1),
+        Diagnosis(FailureKind.KILLED, "", rank=5, time=2),
+    )
     assert blame([noticed, died]) is died
 
 
 def test_a_hang_with_all_ranks_in_one_collective_blames_none():
-    stacks = [{"rank": rank, "host": "h", "log": "", "frames": ["torch/distributed/c10d.py"]} for rank in range(3)]
+    stacks = [RankStack(rank, "h", "", ["torch/distributed/c10d.py"]) for rank in range(3)]
     assert blame_hang(stacks, 600).rank is None
-    stacks[1]["frames"] = ["torch/autograd/graph.py"]
+    stacks[1] = RankStack(1, "h", "", ["torch/autograd/graph.py"])
     assert blame_hang(stacks, 600).rank == 1

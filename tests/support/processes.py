@@ -6,6 +6,8 @@ import time
 import psutil
 
 from launcher.launch.command import own_program
+from launcher.runs.lease import node_lease
+from launcher.runs.paths import RunPaths
 
 FMLAUNCH = own_program("fmlaunch", "launcher")
 
@@ -46,3 +48,8 @@ def processes_of(run_id, rank=None):
             if is_ours and (rank is None or env.get("RANK") == str(rank)):
                 found.append(process)
     return found
+
+
+def supervisor_of(run_id, node_rank=0):
+    """The fmlaunch that holds a node of a run of this test's folder."""
+    return psutil.Process(node_lease(RunPaths("data", run_id).control, node_rank).holder().pid)

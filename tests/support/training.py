@@ -6,11 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from launcher.config.layers import resolve
+from launcher import api
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.launch.command import own_program
-from launcher.launch.plan import make_plan
-from launcher.runs.history import kept_updates
+from launcher.runs.metrics import kept_steps
 from launcher.runs.paths import RunPaths
 from tests.support.files import ROOT, pairs, read_lines, write, write_lines
 
@@ -43,7 +42,7 @@ def as_args(flags):
 
 
 def entry_args(run="run", model=None, **flags):
-    return make_plan(resolve(small_flags(run, model, **flags)), os.environ).entry_args
+    return api.dry_run(**small_flags(run, model, **flags)).entry_args
 
 
 def trainer(run="run", model=None, **flags):
@@ -62,7 +61,7 @@ def paths(run="run"):
 
 
 def losses(run="run", key="loss"):
-    return [line[key] for line in kept_updates(paths(run))]
+    return [getattr(line, key) for line in kept_steps(paths(run))]
 
 
 def evaluations(run="run"):

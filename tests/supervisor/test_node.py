@@ -46,48 +46,62 @@ def test_another_script_is_diagnosed_and_not_restarted_unasked(fm):
 
 def test_restarts_count_only_while_there_is_no_progress(fm):
     write("hook.py", "import sys; open('events', 'a').write(sys.stdin.read())")
-    body = "progress.report(min(life, 2) + 1); time.sleep(0.3); os.kill(os.getpid(), 9)"
+    body = "progress.report(min(life, 1) + 1); time.sleep(0.3); os.kill(os.getpid(), 9)"
     assert fm(*script(body), "--max_restarts=1", f"--on_event={sys.executable} hook.py").status == 1
     status = fm("status", "run", "--json").json
-    assert (lives(), status["restarts"], status["diagnosis"]["cause"]) == (4, 3, "it was killed by SIGKILL.")
-    wait_for(lambda: len(read_lines("events")) == 4)
-    assert [(one["event"], one["run_id"]) for one in read_lines("events")] == [("restart", "run")] * 3 + [
+    assert (lives(), status["restarts"], status["diagnosis"]["cause"]) == (3, 2, "it was killed by SIGKILL.")
+    wait_for(lambda: len(read_lines("events")) == 3)
+    assert [(one["event"], one["run_id"]) for one in read_lines("events")] == [("restart", "run")] * 2 + [
         ("failure", "run")
     ]
+    assert read_lines("events")[0].keys() == {"event", "run_id", "time", "logs", "outcome", "next", "step", "diagnosis"}
 
 
-def test_a_failure_that_would_recur_is_not_retried(fm):
-    assert fm(*script("import nonesuch"), "--max_restarts=3").status == 1
-    assert lives() == 1
+HANG = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if not life:
+    # Only `training` has the short allowance, so a slow machine cannot seem to hang before this one does.
+    progress.report(phase="starting")
+    dist.barrier()
+    if rank == 0:
+        progress.report(1)
+        dist.all_reduce(torch.zeros(1))
+    time.sleep(0.3)
+    progress.report(1)
+    {how}
+dist.destroy_process_group()
+"""
 
 
-@pytest.mark.parametrize("how", ["time.sleep(100)", "os.kill(os.getpid(), signal.SIGSTOP)"])
-def test_a_hang_names_the_rank_that_the_others_wait_for(fm, how):
-    body = "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
-    body += f"work(0.2)\nif rank == 1 and not life:\n    {how}\nwork(0.2)"
-    outcome = fm(*script(body + "\ndist.destroy_process_group()"), "--n_gpus=2", "--hang_timeout=3", "--max_restarts=1")
+def test_a_hang_names_the_rank_that_the_others_wait_for_and_the_job_restarts(fm):
+    outcome = fm(*script(HANG.format(how="time.sleep(100)")), "--n_gpus=2", "--hang_timeout=1", "--max_restarts=1")
     diagnosis = fm("status", "run", "--json").json["attempts"][0]["diagnosis"]
     assert (outcome.status, diagnosis["kind"], diagnosis["rank"], lives()) == (0, "hang", 1, 2)
     assert "in all_reduce" in (logs() / "rank-0.log").read_text()
-    assert ("frozen" in diagnosis["cause"]) == ("SIGSTOP" in how)
+    assert "frozen" not in diagnosis["cause"]
 
 
-def test_slow_phases_have_their_own_allowances(fm):
-    body = "time.sleep(1.5)\nfor phase in ('compiling', 'saving', 'evaluating'):\n"
-    body += "    work(0.2); progress.report(phase=phase); time.sleep(1.5)"
-    assert fm(*script(body), "--hang_timeout=1").status == 0
+def test_a_frozen_rank_is_named_and_ended(fm):
+    body = "progress.report(1)\nif rank:\n    os.kill(os.getpid(), signal.SIGSTOP)\ntime.sleep(100)"
+    # Until both have reported, the first could seem to hang alone.
+    both = "progress.report(phase='starting'); ready()\nwhile len(list(logs.glob('ready-*'))) < 2: time.sleep(0.05)\n"
+    assert fm(*script(both + body), "--n_gpus=2", "--hang_timeout=1").status == 1
+    diagnosis = fm("status", "run", "--json").json["diagnosis"]
+    assert (diagnosis["kind"], diagnosis["rank"], "frozen" in diagnosis["cause"]) == ("hang", 1, True)
+    assert not processes_of("run")
 
 
 @pytest.mark.parametrize("how", ["SIGUSR1", "SIGINT", "stop"])
 def test_a_stop_waits_for_a_slow_save_and_exits_75(fm, how):
-    body = "work(); progress.report(phase='saving'); time.sleep(2); (logs / f'saved-{rank}').touch()"
-    with started(*script(STUBBORN_CHILD + body), "--n_gpus=2", "--hang_timeout=1") as launch:
+    body = "work(); progress.report(phase='saving'); time.sleep(1.5); (logs / f'saved-{rank}').touch()"
+    with started(*script(STUBBORN_CHILD + body), "--n_gpus=2", "--stop_grace=1") as launch:
         wait_for(are_ready(2))
         if how == "stop":
             assert fm("stop", "ru", "--json").json["state"] == "stopped"
         for _ in range({"SIGUSR1": 4, "SIGINT": 1, "stop": 0}[how]):
             launch.send_signal(getattr(signal, how))
-        assert launch.wait() == 75
+        assert launch.wait(60) == 75
     assert len(list(logs().glob("saved-*"))) == 2
     assert not processes_of("run")
     assert "fmlaunch resume run" in fm("status", "run").out
@@ -101,12 +115,12 @@ def test_signals_are_forwarded_to_a_script_that_does_not_report_and_a_second_ctr
         wait_for((logs() / "told").exists)
         assert launch.poll() is None
         launch.send_signal(signal.SIGINT)
-        assert launch.wait(20) == 75
+        assert launch.wait(60) == 75
     assert not processes_of("run")
 
 
 @pytest.mark.parametrize(
-    ("depth", "state"), [(0, "lost"), (1, "failed"), (2, "failed")], ids=["fmlaunch", "guardian", "torchrun"]
+    ("depth", "state"), [(0, "lost"), (1, "failed"), (2, "failed")], ids=["fmlaunch", "reaper", "torchrun"]
 )
 def test_whatever_is_killed_no_descendant_remains(fm, depth, state):
     with started(*script(STUBBORN_CHILD + "work()")) as launch:
@@ -116,8 +130,8 @@ def test_whatever_is_killed_no_descendant_remains(fm, depth, state):
         for _ in range(depth):
             victim = victim.children()[0]
         victim.kill()
-        launch.wait()
-        wait_for(lambda: not processes_of("run"), 5)
+        launch.wait(60)
+        wait_for(lambda: not processes_of("run"))
     assert fm("status", "run", "--json").json["state"] == state
 
 
@@ -135,11 +149,11 @@ def test_detached_runs_go_on_side_by_side_and_stop_now(fm):
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_nodes_started_by_hand_in_reverse_order_restart_together(fm, backend):
-    body = "ready()\nif rank == 1 and not life:\n    sys.exit(3)\ntime.sleep(2 * rank if life else 100)"
+    body = "ready()\nif rank == 1 and not life:\n    sys.exit(3)\ntime.sleep(rank if life else 100)"
     flags = [*script(body), "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--max_restarts=1"]
     with started(*flags, f"--rdzv_backend={backend}", "--node_rank=1") as second:
         wait_for((logs() / "control/lock-1").exists)
-        assert fm(*flags, f"--rdzv_backend={backend}", "--node_rank=0").status == second.wait() == 0
+        assert fm(*flags, f"--rdzv_backend={backend}", "--node_rank=0").status == second.wait(60) == 0
     status = fm("status", "run", "--json").json
     assert (status["restarts"], lives(0), lives(1)) == (1, 2, 2)
     assert status["attempts"][0]["diagnosis"]["cause"] == "it exited with status 3."

@@ -1,18 +1,20 @@
 import json
+from typing import Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.config.fields import SettingsGroup, setting, specs_of
 from launcher.config.job import TrainJob
 from launcher.config.layers import resolve
 from launcher.config.loose_json import plain
-from launcher.config.reader import read_config
+from launcher.config.reader import read_config, read_section
 from launcher.config.settings import SPECS, Settings, StoredSettings
 from launcher.config.values import as_text, parse_value
 from launcher.errors import InputError
 from launcher.units import parse_mebibytes, parse_time_limit
-from tests.support.files import write
+from tests.support.files import FIXTURES, write
 
 LOOSE = """// a comment, with "quotes"
 {'PreTrain': {  # another
@@ -127,3 +129,28 @@ def test_time_limits_mean_what_they_mean_to_slurm(text, seconds):
 
 def test_sizes():
     assert list(map(parse_mebibytes, ["500", "2G", "1.5 GiB", "1tb"])) == [500, 2048, 1536, 2**20]
+
+
+class LaterSettings(SettingsGroup):
+    batch_size: int = setting(1, "As released.")
+    optimizer: Literal["adamw", "muon"] = setting("adamw", "From a later release.", added=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"), [({"optimizer": "adam"}, "cannot be 'adam'"), ({"optimiser": "x"}, "Did you mean optimizer")]
+)
+def test_an_old_configs_own_key_does_not_become_an_error_when_a_setting_takes_its_name(content, words):
+    section = read_section(specs_of(LaterSettings), read_config(write("x.json", content))[0])
+    assert section.values == {}
+    assert [words in warning and "ignored" in warning for warning in section.warnings] == [True]
+
+
+@pytest.mark.parametrize("content", [{"batch_size": "many"}, {"batch_sise": 2}])
+def test_the_same_slips_in_a_released_setting_are_errors(content):
+    with pytest.raises(InputError, match="batch_size"):
+        read_section(specs_of(LaterSettings), read_config(write("x.json", content))[0])
+
+
+def test_every_setting_that_the_first_release_lacked_is_marked_as_added():
+    record = json.loads((FIXTURES / "format-1/lab/data/checkpoints/logs/tuned/run.json").read_text())
+    assert [key for key, spec in SPECS.items() if not spec.added] == list(record["settings"])

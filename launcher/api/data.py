@@ -1,0 +1,47 @@
+"""Preparing a launch's data beforehand."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.api.planning import model_of, plan_for_advice
+from launcher.config.locate import DATASET, missing_config
+from launcher.config.model import ModelSpec
+from launcher.config.parallel import ParallelDims, batch_layout
+from launcher.config.settings import Settings
+from launcher.config.training import BatchSettings
+from launcher.data.prepare import DataConfig, RunData, prepare_data
+from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
+from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedLaunch:
+    """What a report on the data, or advice on the learning rate, is made from."""
+
+    batch: BatchSettings
+    global_batch_size: int
+    model: ModelSpec
+    tokenizer: Tokenizer
+    data: RunData
+
+
+def prepare_launch(requested: Settings, on_progress: Callable[[float], None]) -> PreparedLaunch:
+    """Fills the token cache as the launch would. `on_progress` gets the share that is done."""
+    plan = plan_for_advice(requested)
+    job = plan.job
+    if not job.data.data and not os.path.isfile(job.data.dataset_config):
+        raise missing_config(DATASET, requested.text("dataset_config"))
+    dims = ParallelDims.of(job.parallel, plan.topology.world_size)
+    layout = batch_layout(job.batch, dims, plan.start.stored_batch if plan.start else None)
+    for text in requested.warnings:
+        logger.warning(text)
+    name = choose_tokenizer(job.model.tokenizer_path, model_of(plan).vocab_size)
+    tokenizer = load_tokenizer(name, job.model.trust_remote_code)
+    model = model_of(plan)  # Loading a hub model's tokenizer has fetched its config.
+    check_vocabulary(name, tokenizer.size, model.vocab_size)
+    data = prepare_data(DataConfig.of(job), tokenizer, on_progress)
+    return PreparedLaunch(job.batch, layout.global_batch_size, model, tokenizer, data)

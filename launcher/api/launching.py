@@ -1,0 +1,95 @@
+"""Carrying out a plan: in this process, in the background, or in a queue."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.api.elsewhere import call_in_directory
+from launcher.api.planning import plan_launch, scheduler_of, unchecked_plan
+from launcher.api.records import recorded_launch
+from launcher.config.layers import Flags
+from launcher.config.settings import Settings
+from launcher.errors import InputError
+from launcher.launch.checks import enforce_checks
+from launcher.launch.command import command_for
+from launcher.launch.frozen_job import FrozenJob
+from launcher.launch.plan import LaunchPlan
+from launcher.runs.events import Ended, RunState
+from launcher.runs.lease import already_running, node_lease, run_holder
+from launcher.runs.paths import RunPaths
+from launcher.schedulers.direct import DirectScheduler
+from launcher.schedulers.states import observe_run
+
+logger = logging.getLogger(__name__)
+
+
+def admit(plan: LaunchPlan) -> bool:
+    """Raises if a checked plan must not be carried out. Returns False if it need not be, since the run is finished."""
+    _refuse_if_active(plan)
+    if not plan.is_finished:
+        enforce_checks(plan)
+        return True
+    logger.info(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
+    keeps_record = plan.topology.node_rank == 0 and plan.paths.events.exists()
+    if keeps_record and observe_run(plan.paths).state is not RunState.FINISHED:
+        # A later launch had failed before it trained.
+        Ended(outcome=RunState.FINISHED).append_to(plan.paths.events)
+    return False
+
+
+def run_in_foreground(plan: LaunchPlan) -> int:
+    """For a scheduler without a queue. Returns the exit status; it needs the main thread."""
+    scheduler = scheduler_of(plan)
+    assert isinstance(scheduler, DirectScheduler)
+    return scheduler.run(plan)
+
+
+def start_in_background(plan: LaunchPlan) -> str | None:
+    """Returns once the run is started or queued; in a queue, with the job's id."""
+    return scheduler_of(plan).start(plan)
+
+
+def launch_in_background(requested: Settings) -> RunPaths:
+    """The whole of a launch that nobody watches. The paths are absolute."""
+    plan = plan_launch(requested)
+    if admit(plan):
+        for warning in plan.warnings:
+            logger.warning(warning.text)
+        start_in_background(plan)
+    return plan.paths.absolute()
+
+
+def resume_in_background(paths: RunPaths, flags: Flags, extra_args: Sequence[str]) -> None:
+    recorded = recorded_launch(paths, flags, extra_args)
+    call_in_directory(recorded.directory, launch_in_background, recorded.settings)
+
+
+def thaw_plan(job_file: Path) -> LaunchPlan:
+    """The plan of a job whose checks passed before it was handed to this process."""
+    job = FrozenJob.load(job_file)
+    return unchecked_plan(job.requested, job.thaw_configs())
+
+
+def _refuse_if_active(plan: LaunchPlan) -> None:
+    paths, topology = plan.paths, plan.topology
+    if topology.nnodes > 1 and not topology.is_remote:
+        # Of nodes that are started one by one, each answers only for itself.
+        holder = node_lease(paths.control, topology.node_rank).holder()
+    else:
+        holder = run_holder(paths.control)
+        _refuse_if_in_queue(paths)
+    allocation = topology.nodes.allocation
+    is_earlier_life = holder and allocation and allocation.start and holder.job == allocation.job_id
+    if holder and not is_earlier_life:
+        raise already_running(plan.run_id, holder)
+
+
+def _refuse_if_in_queue(paths: RunPaths) -> None:
+    run = observe_run(paths)
+    if run.submission and run.state.is_active:
+        where = f"as {run.submission.scheduler} job {run.submission.job}"
+    elif run.state is RunState.QUEUED and run.evidence.waits_in_sweep:
+        where = "in a sweep"
+    else:
+        return
+    raise InputError(f"Run {paths.run_id} is already {run.state}, {where}.", f"To end it: {command_for('stop', paths)}")

@@ -1,0 +1,97 @@
+"""Looking at a launch without starting it: its checked plan, and a forecast of what it will need."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from launcher.config.locate import MODEL, is_hub_name, missing_config
+from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.parallel import ParallelDims, batch_layout, check_tensor_parallel
+from launcher.config.settings import Settings
+from launcher.errors import InputError, LaunchError, raise_all
+from launcher.hardware.gpu_specs import GpuSpec, named_gpu, recognise_gpu
+from launcher.hardware.gpus import Gpu
+from launcher.launch.checks import check_plan
+from launcher.launch.findings import Findings
+from launcher.launch.plan import LaunchPlan, make_plan
+from launcher.launch.warnings import likely_slips
+from launcher.runs.record import DryRun
+from launcher.schedulers.base import Scheduler
+from launcher.schedulers.registry import scheduler_named
+from launcher.sizing.fit import workload_of
+from launcher.sizing.forecast import Assumptions, Forecast, forecast
+from launcher.sizing.shape import FAMILIES
+
+logger = logging.getLogger(__name__)
+
+
+class UnknownShape(LaunchError):
+    """There can be no forecast for this model."""
+
+
+def scheduler_of(plan: LaunchPlan) -> Scheduler:
+    return scheduler_named(plan.scheduler.name)
+
+
+def unchecked_plan(requested: Settings, frozen_configs: Mapping[str, str] | None = None) -> LaunchPlan:
+    capabilities = scheduler_named(requested.scheduler.name).capabilities
+    return make_plan(requested, capabilities, os.environ, frozen_configs=frozen_configs)
+
+
+def plan_launch(requested: Settings) -> LaunchPlan:
+    """The plan, with all that the checks find among its warnings and problems."""
+    plan = check_plan(unchecked_plan(requested))
+    findings = Findings()
+    findings.warn(*scheduler_of(plan).warnings(plan.scheduler))
+    return plan.with_findings(findings)
+
+
+def dry_run_report(plan: LaunchPlan) -> DryRun:
+    """Raises only the problems that the launch would have on any machine."""
+    raise_all([problem.error for problem in plan.problems if problem.certain])
+    return plan.report(scheduler_of(plan).script(plan))
+
+
+def plan_for_advice(requested: Settings) -> LaunchPlan:
+    """The bundled entry point's plan for these settings, for commands that only look at a launch."""
+    if not requested.bundled:
+        requested = replace(requested.without("entry", "pass_settings"), extra_args=())
+    if scheduler_named(requested.scheduler.name).capabilities.queues and not requested.machines.n_gpus:
+        requested = requested.without("scheduler")  # A queue would insist on a number; this machine has one.
+    return unchecked_plan(requested)
+
+
+def model_of(plan: LaunchPlan) -> ModelSpec:
+    path = plan.job.model.config_path
+    if not os.path.exists(path) and not is_hub_name(path):
+        raise missing_config(MODEL, plan.settings.text("model_config") or plan.settings.names.config)
+    return load_model_spec(path)
+
+
+def forecast_job(requested: Settings, gpu_name: str | None, assumed: Assumptions) -> Forecast:
+    """With no `gpu_name`, for this machine's GPUs."""
+    plan = plan_for_advice(requested)
+    gpu = named_gpu(gpu_name) if gpu_name else _detected_gpu(plan.topology.devices.gpus)
+    job, model = plan.job, model_of(plan)
+    check_tensor_parallel(model.text_config, job.parallel.tp_size)
+    dims = ParallelDims.of(job.parallel, plan.topology.world_size)
+    work = workload_of(model, job.parallel, dims, batch_layout(job.batch, dims), job.batch.max_length, gpu)
+    for text in (*requested.warnings, *likely_slips(requested), *model.warnings):
+        logger.warning(text)
+    if not model.config:
+        raise UnknownShape(f"Cannot judge {model.name}: its config is not here.", "Pass --model_config FILE.")
+    if not work:
+        hint = f"Known: FM9G configs, {', '.join(FAMILIES)}."
+        raise UnknownShape(f"Cannot judge this {model.config['model_type']} model.", hint)
+    return forecast(work, job.batch, job.checkpoint, gpu, plan.topology.nnodes, assumed)
+
+
+def _detected_gpu(gpus: tuple[Gpu, ...]) -> GpuSpec:
+    memories = [gpu.memory_gib for gpu in gpus if gpu.memory_gib]
+    if not memories:
+        raise InputError("This machine shows no GPU to plan for.", "Name one: --gpu H100, or a size such as --gpu 48.")
+    name = gpus[0].name or "GPU"
+    is_mig_device = gpus[0].alias is not None  # It has only a part of the GPU's speed.
+    known = None if is_mig_device else recognise_gpu(name)
+    return GpuSpec(name, min(memories), known.tflops if known else None)

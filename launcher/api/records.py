@@ -1,0 +1,67 @@
+"""Finding a run, and the settings with which it would be launched again."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launcher.config.layers import Flags, override, site_settings
+from launcher.config.settings import Settings
+from launcher.errors import InputError
+from launcher.launch.resolve import PATH_KEYS
+from launcher.runs.ids import find_run
+from launcher.runs.paths import RunPaths
+from launcher.runs.record import read_record
+
+# Where one launch ran says nothing about the next.
+OF_ONE_LAUNCH = ("node_rank", "master_addr", "skip_checks", "dependency")
+MAY_NAME_FILES = (*PATH_KEYS, "model_config", "dataset_config", "hosts", "ssh_config", "template", "cache_dir")
+
+
+@dataclass(frozen=True)
+class RecordedLaunch:
+    settings: Settings
+    directory: str
+    """Where their relative paths start, and so where they have to be planned."""
+
+
+def work_folder(work_dir: str | os.PathLike[str] | None) -> str:
+    """With none given, the site's default."""
+    return os.path.expanduser(work_dir or site_settings().entry.work_dir)
+
+
+def find_named_run(work_dir: str | os.PathLike[str] | None, name: str) -> RunPaths:
+    return find_run(work_folder(work_dir), name)
+
+
+def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] = ()) -> RecordedLaunch:
+    """A run's settings, with `flags` on top. `extra_args`, if there are any, replace the run's own."""
+    for key in ("config", "model_unique"):
+        if key in flags:
+            hint = "Launch with --config and --model_unique instead."
+            raise InputError(f"--{key} cannot change for a recorded run.", hint)
+    if "work_dir" in flags:
+        raise InputError("work_dir cannot change for a recorded run.", "Move the folder, and look for the run there.")
+    paths = paths.absolute()
+    record = read_record(paths)
+    settings = Settings.from_stored(record.given).without(*OF_ONE_LAUNCH)
+    settings = settings.without(*(key for key in ("nnodes", "n_gpus") if not settings.chosen(key)))
+
+    def is_found_from(directory: str) -> bool:
+        work_dir = os.path.join(directory, os.path.expanduser(settings.entry.work_dir))
+        return os.path.realpath(work_dir) == os.path.realpath(paths.work_dir)
+
+    # If the folder was moved or copied, its relative paths now start here.
+    directory = os.getcwd()
+    if is_found_from(record.directory) and os.path.isdir(record.directory):
+        directory = record.directory
+    if not is_found_from(directory):
+        settings = settings.derive("where the run was found", work_dir=paths.work_dir)
+    if not os.path.samefile(directory, os.curdir):
+        flags = {key: _absolute_if_here(value) if key in MAY_NAME_FILES else value for key, value in flags.items()}
+    settings = override(settings.derive("the run", model_unique=paths.run_id), flags)
+    return RecordedLaunch(replace(settings, extra_args=tuple(extra_args) or settings.extra_args), directory)
+
+
+def _absolute_if_here(value: object) -> object:
+    """A path that the user has just given starts where they are, and not where the run was launched."""
+    return os.path.abspath(value) if isinstance(value, str) and os.path.exists(value) else value

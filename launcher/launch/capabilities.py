@@ -1,0 +1,26 @@
+"""What the rest of fmlaunch needs to know about a scheduler. Nothing asks for one by its name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    settings: frozenset[str] = frozenset()
+    """The keys of SchedulerSettings that it acts on. Any other that the user sets gets a warning."""
+    starts_nodes: bool = True
+    """Whether the nodes are other machines. If not, this machine is one of them."""
+    queues: bool = True
+    """Whether it is asked for resources, and answers with a job's id. If not, fmlaunch itself holds the run."""
+    shares_files: bool = True
+    """Whether the nodes have this machine's files and its fmlaunch, so that they can be checked here."""
+    restarts_nodes: bool = False
+    """Whether it starts a node again that exits with anything but 0. If not, our job script sees to lost nodes."""
+    keeps_ended_jobs: bool = False
+    """Whether a job stays until it is cancelled, even after its end."""
+    node0_address_variable: str = ""
+    """A variable that has node 0's address on each node, for where that node's name does not resolve."""
+
+    @property
+    def takes_hosts(self) -> bool:
+        """Whether the user names the machines."""
+        return "hosts" in self.settings

@@ -1,0 +1,114 @@
+"""A launch as it is handed to other processes: its settings and config files, frozen when it is submitted."""
+
+import json
+import os
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from launcher import formats
+from launcher.config.keys import match_key
+from launcher.config.loose_json import plain
+from launcher.config.reader import read_config
+from launcher.config.settings import Settings, StoredSettings
+from launcher.errors import InputError
+from launcher.launch.plan import LaunchPlan
+from launcher.runs.paths import RunPaths
+from launcher.storage import RecordFile, digest, write_text
+
+
+class FrozenJob(RecordFile):
+    """Job scripts hold one as text, so a job that waited through an upgrade is read by the later fmlaunch."""
+
+    FORMAT = formats.JOB
+
+    directory: str
+    settings: StoredSettings
+    configs: dict[str, object]
+    """The content of the model config and the dataset config, by setting."""
+
+    @classmethod
+    def of(cls, plan: LaunchPlan) -> "FrozenJob":
+        settings, topology = plan.requested, plan.topology
+        if topology.is_remote:
+            settings = settings.derive("the job", nnodes=topology.nnodes)
+            if topology.devices.per_node:
+                settings = settings.derive("the job", n_gpus=topology.devices.per_node)
+        return cls(directory=os.getcwd(), settings=settings.to_stored(), configs=_configs_of(plan))
+
+    @classmethod
+    def load(cls, path: Path) -> "FrozenJob":
+        job = cls.read(path)
+        if not job:
+            raise InputError(f"Cannot read the job {path}.", "All nodes need the work folder, at the same path.")
+        return job
+
+    @property
+    def requested(self) -> Settings:
+        return Settings.from_stored(self.settings)
+
+    @property
+    def text(self) -> str:
+        """JSON in ASCII, a setting per line: no line of it can be taken for a directive, or end a here-document."""
+        stored = self.settings.to_json()
+        given = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored["given"].items())
+        return (
+            f'{{"format": {self.FORMAT.version}, "directory": {json.dumps(self.directory)},\n'
+            f' "settings": {{"extra_args": {json.dumps(stored["extra_args"])}, "given": {{\n{given}}}}},\n'
+            f' "configs": {json.dumps(self.configs)}}}'
+        )
+
+    @property
+    def paths(self) -> RunPaths:
+        """Absolute."""
+        paths = RunPaths.of(self.requested)
+        return RunPaths(os.path.normpath(os.path.join(self.directory, paths.work_dir)), paths.run_id, paths.exp_group)
+
+    @property
+    def file(self) -> Path:
+        return self.paths.logs / "jobs" / f"{digest(self.text, 12)}.json"
+
+    def save(self) -> Path:
+        file = self.file
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, self.text + "\n")
+        return file
+
+    def thaw_configs(self) -> dict[str, str]:
+        """Writes the frozen configs as files, and returns their paths by setting."""
+        folder, files = self.file.parent, {}
+        for key, content in self.configs.items():
+            path = folder / f"{key}-{digest(content, 12)}.json"
+            if not path.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                write_text(path, json.dumps(content, indent=1))
+            files[key] = str(path)
+        return files
+
+
+def _configs_of(plan: LaunchPlan) -> dict[str, object]:
+    if not plan.requested.entry.pass_settings:
+        return {}
+    files = {"model_config": plan.job.model.config_path}
+    if not (plan.entry_point.is_bundled and plan.job.data.data):
+        files["dataset_config"] = plan.job.data.dataset_config
+    configs: dict[str, object] = {}
+    for key, path in files.items():
+        if os.path.isfile(path):
+            content = _standalone(Path(path))
+            # A config that names its own code has to stay beside it.
+            if not (isinstance(content, dict) and "auto_map" in content):
+                configs[key] = content
+    return configs
+
+
+def _standalone(path: Path) -> JsonValue:
+    """A config's content, with the paths that start at its own folder made absolute."""
+    content: JsonValue = plain(read_config(path)[0])
+    for entry in content if isinstance(content, list) else [content]:
+        if not isinstance(entry, dict):
+            continue
+        for key, value in entry.items():
+            if match_key(key, ["transforms"]) and isinstance(value, str) and value:
+                entry[key] = os.path.abspath(path.parent / os.path.expanduser(value))
+    return content

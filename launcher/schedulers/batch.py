@@ -1,0 +1,87 @@
+"""Schedulers with a queue: they take a rendered script, and answer with a job's id."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from launcher.errors import FailureKind, InputError, LaunchError
+from launcher.launch.plan import LaunchPlan
+from launcher.runs.events import Diagnosis, Ended, RunState, Submitted
+from launcher.runs.record import Submission, make_folders, record_launch
+from launcher.schedulers.base import JobStatus, Scheduler
+from launcher.schedulers.rendering import NODE_TEMPLATE, Variables, render, template_variables
+from launcher.storage import write_text
+
+# Keys of SchedulerSettings: those that every queue acts on, and those of every script with directives.
+REQUEST_SETTINGS = frozenset({"partition", "time", "cpus_per_task", "mem", "setup", "template", "container"})
+SCRIPT_SETTINGS = REQUEST_SETTINGS | {"account", "dependency", "directives"}
+
+
+class BatchScheduler(Scheduler):
+    """A new one needs `capabilities`, `template`, and the three abstract methods."""
+
+    template: str
+    """A file of templates/."""
+
+    @abstractmethod
+    def submit(self, plan: LaunchPlan, script: str) -> str:
+        """Returns the job's id. Raises LaunchError if the job is refused."""
+
+    @abstractmethod
+    def job_statuses(self, job_ids: Sequence[str]) -> dict[str, JobStatus]: ...
+
+    @abstractmethod
+    def cancel(self, job_id: str) -> None: ...
+
+    def own_variables(self, plan: LaunchPlan, shared: Variables) -> Variables:
+        """What its template needs besides the shared variables."""
+        return {}
+
+    def check(self, plan: LaunchPlan, script: str) -> None:
+        """Raises LaunchError if the scheduler could never run this."""
+
+    def script(self, plan: LaunchPlan) -> str:
+        shared = template_variables(plan)
+        variables = {**shared, **self.own_variables(plan, shared), "node_script": render(NODE_TEMPLATE, shared)}
+        return render(self.template, variables, plan.scheduler.template)
+
+    def start(self, plan: LaunchPlan) -> str:
+        return self._check_and_submit(plan, self.script(plan))
+
+    def start_all(self, plans: Sequence[LaunchPlan], parallel: int | None) -> list[str]:
+        if parallel:
+            raise InputError(f"--parallel does not work for a sweep on {plans[0].scheduler.name}.", "Leave it out.")
+        scripts = [self.script(plan) for plan in plans]  # So that a bad template stops the sweep before any job.
+        return [self._check_and_submit(plan, script) for plan, script in zip(plans, scripts, strict=True)]
+
+    def _check_and_submit(self, plan: LaunchPlan, script: str) -> str:
+        if not plan.skips_checks:
+            self.check(plan, script)
+        record_submission(plan, script)
+        try:
+            job_id = self.submit(plan, script)
+        except LaunchError as error:
+            record_refusal(plan, error)
+            raise
+        record_job_id(plan, job_id)
+        return job_id
+
+
+def record_submission(plan: LaunchPlan, script: str) -> None:
+    """Before the scheduler is asked, since the job may start before it has answered."""
+    paths = plan.paths
+    make_folders(paths)
+    record_launch(paths, plan.requested, plan.report(script))
+    write_text(paths.job_script, script)
+    paths.script_exit.unlink(missing_ok=True)
+    paths.submission.unlink(missing_ok=True)
+    Submitted(scheduler=plan.scheduler.name).append_to(paths.events)
+
+
+def record_job_id(plan: LaunchPlan, job_id: str) -> None:
+    Submission(scheduler=plan.scheduler.name, job=job_id, time=time.time()).write(plan.paths.submission)
+
+
+def record_refusal(plan: LaunchPlan, error: LaunchError) -> None:
+    diagnosis = Diagnosis(FailureKind.SCHEDULER, error.message, error.hint, retry=False)
+    Ended(outcome=RunState.FAILED, diagnosis=diagnosis).append_to(plan.paths.events)

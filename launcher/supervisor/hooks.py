@@ -1,0 +1,38 @@
+"""What a supervisor needs from whatever started it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from launcher.launch.capabilities import Capabilities
+
+
+@dataclass(frozen=True)
+class JobEnd:
+    """What a scheduler wrote into the job's log about an attempt that recorded no end of its own."""
+
+    on_purpose: bool = False
+    """It ended the job itself, for a preemption or a time limit."""
+    lost_host: str = ""
+
+
+class SchedulerHooks(Protocol):
+    """The part of a `Scheduler` that runs on the nodes."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def is_being_preempted(self, job_id: str) -> bool: ...
+
+    def read_job_log(self, text: str) -> JobEnd: ...
+
+
+@dataclass(frozen=True)
+class JobContext:
+    scheduler: SchedulerHooks
+    job: str
+    """Names one launch, across its restarts and requeues."""
+    start: str | None = None
+    """Differs between the lives of that launch, where the scheduler ends one before it starts the next."""
+    scripted: bool = False
+    """Whether our job script started this node. It reads the outcome file, and starts lost nodes again."""
+    can_requeue: bool = False

@@ -1,0 +1,174 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from launcher import api
+from tests.support.files import ROOT, write
+from tests.support.processes import processes_of, wait_for
+from tests.support.scripts import OPENING, are_ready, lives
+from tests.support.training import losses, small_flags
+
+FIT = """
+import os, sys, time
+from launcher import progress
+lr = float(sys.argv[sys.argv.index("--lr") + 1])
+progress.report(1, loss=abs(lr - 2))
+while not os.path.exists("go") and not progress.should_stop():
+    time.sleep(0.05)
+"""
+
+
+def own_script(body):
+    return {"entry": write("run.py", OPENING + body), "pass_settings": False, "model_unique": "run"}
+
+
+def as_json(result):
+    return json.loads(json.dumps(result.to_json()))
+
+
+def test_a_dry_run_and_a_plan_have_the_fields_of_the_commands_json(fm, dry):
+    ours = api.dry_run(
+        config="8b", lr=1e-5, model_unique="a", master_port=1, work_dir=Path("w"), extra_args=["--seed", 1]
+    )
+    flags = ["--config=8b", "--lr=1e-5", "--model_unique=a", "--master_port=1", "--work_dir=w", "--", "--seed", "1"]
+    assert as_json(ours) == dry(*flags)
+    assert (ours.settings["lr"].value, ours.paths.logs) == (1e-5, os.path.abspath("w/checkpoints/logs/a"))
+
+    forecast = api.plan(config="8b", gpu="H100", nnodes=8)
+    assert as_json(forecast) == fm("plan", "--config=8b", "--gpu=H100", "--nnodes=8", "--json").json
+    assert (forecast.fits, api.plan(config="8b", gpu=8, offload=False).fits) == (True, False)
+    assert os.listdir() == []
+
+
+def test_none_unsets_what_may_be_unset_and_leaves_the_rest():
+    settings = api.dry_run(config="8b", n_gpus=None, train_iters=None).settings
+    assert (settings["n_gpus"].value, settings["train_iters"].value) == (1, 20000)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: api.dry_run(learning_rate=1), "Did you mean lr"),
+        (lambda: api.launch(config="tiny", batch_size=1.5), "whole number"),
+        (lambda: api.launch(config="tiny", batch_size=True), "whole number"),
+        (lambda: api.launch(config="tiny", lr=[1, 2]), "lr cannot be"),
+        (lambda: api.launch(config="tiny", data="nonesuch.txt"), "does not exist"),
+        (lambda: api.launch(config="tiny", extra_args="--lr 1"), "list of words"),
+        (lambda: api.plan(gpu="H100", mfu=40), "mfu cannot be 40"),
+        (lambda: api.sweep(config="tiny", lr=1), "needs a list"),
+        (lambda: api.sweep(config="tiny", lr=[1, 2], parallel=0), "parallel cannot be"),
+        (lambda: api.Run("nonesuch"), "No run 'nonesuch'"),
+    ],
+)
+def test_bad_input_raises_and_leaves_nothing(call, words):
+    with pytest.raises(api.InputError, match=words):
+        call()
+    assert os.listdir() == []
+
+
+PROGRAM = """
+import json, os, sys, threading
+from launcher import api
+
+def work():
+    api.dry_run(config="8b", eps=1)  # It has warnings.
+    api.plan(config="8b", gpu="H100")
+    print(api.launch(**json.loads(sys.argv[1])).status().state, len(api.runs()))
+
+before = os.getcwd()
+thread = threading.Thread(target=work)
+thread.start()
+thread.join()
+print(os.getcwd() == before, {"torch", "transformers", "numpy"} & set(sys.modules))
+"""
+
+
+def test_a_thread_launches_a_training_that_outlives_its_program_which_is_not_printed_at(fm):
+    settings = small_flags(train_iters=4, eval_share=0.1, eps=1)
+    program = subprocess.Popen(
+        [sys.executable, "-W", "error", "-c", PROGRAM, json.dumps(settings)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    assert program.communicate(timeout=60)[0] == "running 1\nTrue set()\n"
+    with pytest.raises(ProcessLookupError):  # Nothing of the run is in the group that a notebook's restart kills.
+        os.killpg(program.pid, 0)
+
+    run = api.Run("last")
+    status = run.wait(timeout=200)
+    assert (status.state, status.step, status.loss) == (api.RunState.FINISHED, 4, losses()[-1])
+    assert as_json(status) == fm("status", "run", "--json", "--work_dir", os.path.abspath("data")).json
+    assert [(line["step"], "loss" in line) for line in run.metrics()] == [
+        *((n, True) for n in (1, 2, 3, 4)),
+        (4, False),
+    ]
+    assert (run.checkpoint_dir / "final" / "model.safetensors").is_file()
+    assert api.launch(**settings) == run.resume() == api.runs()[0]
+    assert len(run.status().attempts) == 1
+
+
+def test_a_run_is_stopped_and_resumed_from_another_directory_and_thread(monkeypatch, tmp_path):
+    body = "print(os.getcwd(), sys.argv[1:])\nif not life:\n    work()"
+    run = api.launch(**own_script(body), extra_args=["first"])
+    with pytest.raises(TimeoutError, match="still running"):
+        run.wait(timeout=0)
+    with pytest.raises(api.InputError, match="already running"):
+        api.launch(**own_script(body))
+    wait_for(are_ready())
+
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert run.stop().state == "stopped"
+    with pytest.raises(api.InputError, match="does not exist"):
+        run.resume(entry="nonesuch.py")
+    with ThreadPoolExecutor(1) as thread:
+        status = thread.submit(lambda: run.resume(extra_args=["second"]).wait(timeout=120)).result(150)
+    assert [attempt.outcome for attempt in status.attempts] == ["stopped", "finished"]
+    assert (run.log_dir / "rank-0.log").read_text().splitlines() == [f"{tmp_path} ['first']", f"{tmp_path} ['second']"]
+    assert Path.cwd() == tmp_path / "elsewhere"
+    assert api.runs(work_dir="../data") == [api.Run("ru", work_dir=tmp_path / "data")] == [run]
+
+
+def test_a_failure_is_a_state_with_a_diagnosis():
+    status = api.launch(**own_script("import nonesuch"), max_restarts=3).wait(timeout=120)
+    assert (status.state, status.diagnosis.kind, "nonesuch" in status.diagnosis.cause) == ("failed", "exception", True)
+    assert lives() == 1  # It would only recur.
+
+
+def test_a_sweep_goes_on_in_the_background_and_one_of_its_runs_can_be_taken_off():
+    settings = {"config": "tiny", "entry": write("fit.py", FIT), "model_unique": "grid"}
+    sweep = api.sweep(**settings, lr=(5, 2, 3))
+    assert [run.id for run in sweep] == ["grid-lr_5", "grid-lr_2", "grid-lr_3"]
+    assert [run.status().state for run in sweep.runs[1:]] == ["queued", "queued"]
+    with pytest.raises(api.InputError, match="already queued, in a sweep"):
+        api.launch(**settings | {"model_unique": "grid-lr_2"})
+    assert api.Run("grid-lr_3").stop().state == "stopped"
+    write("go", "")
+    assert [(one.settings, one.state) for one in sweep.wait(timeout=120)] == [
+        ({"lr": 2}, "finished"),
+        ({"lr": 5}, "finished"),
+        ({"lr": 3}, "stopped"),
+    ]
+    wait_for(lambda: not any(processes_of(run.id) for run in sweep))
+
+
+def test_a_job_is_submitted_and_cancelled(monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{os.environ['PATH']}")
+    for name, body in {"qsub": "cat >/dev/null; echo 7", "qstat": "echo '7 0.5 x me qw'", "qdel": "touch gone"}.items():
+        write(f"bin/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)
+    run = api.launch(**own_script(""), scheduler="sge", device="cpu")
+    assert (run.status().state, run.status().job.job) == ("queued", "7")
+    write("bin/qstat", "#!/bin/sh\n[ -e gone ] || echo '7 0.5 x me qw'\n")
+    assert (run.stop().state, Path("gone").exists()) == ("stopped", True)
+
+
+def test_every_public_name_is_there_and_typed():
+    assert all(getattr(api, name) for name in api.__all__)
+    assert (ROOT / "launcher/py.typed").is_file()

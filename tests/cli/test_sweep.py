@@ -1,0 +1,69 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.files import write
+from tests.support.processes import started, wait_for
+from tests.support.training import paths
+
+FIT = """
+import os, sys, time
+from launcher import progress
+lr = float(sys.argv[sys.argv.index("--lr") + 1])
+open(f"gpus-{lr}", "a").write(os.environ["CUDA_VISIBLE_DEVICES"] + "\\n")
+progress.report(1, loss=abs(lr - 2))
+sys.exit(lr == 5 and not os.path.exists("mended"))
+"""
+
+
+def test_a_local_sweep_uses_disjoint_gpus_ranks_its_runs_and_goes_on(fm, gpus, nvml_library, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent))
+    gpus("2,5")
+    flags = ["sweep", "--config=tiny", "--entry", write("fit.py", FIT), "--n_gpus=1", "--lr=5,2"]
+    outcome = fm(*flags)
+    assert outcome.status == 1
+    assert [line.split()[:2] for line in outcome.out.splitlines()] == [
+        ["lr", "state"],
+        ["2", "finished"],
+        ["5", "failed"],
+    ]
+    assert [Path(f"gpus-{lr}").read_text()[:8] for lr in (5.0, 2.0)] == ["GPU-0002", "GPU-0005"]
+    write("mended", "")
+    runs = fm(*flags, "--json").json
+    assert [len(Path(f"gpus-{lr}").read_text().split()) for lr in (5.0, 2.0)] == [2, 1]
+    record = json.loads(paths(runs[0]["run_id"]).record.read_text())
+    assert record["paths"]["tensorboard"].endswith(f"/{runs[0]['run_id'].removesuffix('-lr_2')}/{runs[0]['run_id']}")
+
+
+def test_stopping_a_sweep_keeps_its_waiting_runs_from_starting(fm):
+    script = "import time\nfrom launcher import progress\nprogress.report(1)\nopen('began', 'a').write('.')\n"
+    script += "while not progress.should_stop():\n    time.sleep(0.05)\n"
+    with started(
+        "sweep", "--entry", write("wait.py", script), "--n_gpus=1", "--model_unique=grid", "--lr=1,2"
+    ) as sweep:
+        wait_for(Path("began").exists)
+        assert [run["state"] for run in fm("status", "grid", "--json").json] == ["running", "queued"]
+        assert fm("stop", "grid", "--json").json == [{"run_id": "grid-lr_1", "state": "stopped"}]
+        assert sweep.wait(60) == 75
+    assert [(run["state"], run["detail"]) for run in fm("status", "grid", "--json").json] == [
+        ("stopped", ""),
+        ("stopped", "never started"),
+    ]
+    assert Path("began").read_text() == "."
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--lr=1,x"], "lr cannot be 'x'"),
+        (["--lr=1,2", "--tp_size=1,3"], "tp_size=3"),
+        (["--seed=1,2,3,4,5,6", "--lr=1,2,3,4,5,6"], "--max_runs 36"),
+        (["--lr=1"], "needs a list"),
+    ],
+)
+def test_a_sweep_checks_every_combination_before_it_starts_any(fm, flags, words):
+    outcome = fm("sweep", "--config=tiny", *flags)
+    assert (outcome.status, os.listdir()) == (2, [])
+    assert words in outcome.err
