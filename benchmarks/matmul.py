@@ -5,20 +5,28 @@ import time
 
 import torch
 
-from launcher.pretrain.model.onednn import suits_onednn, times_transposed
+from launcher.pretrain.model.onednn import onednn_linear, suits_onednn
 
 
-def rate(product, left, right):
+def gflops(product, left, right):
+    """The best of several tries, for square matrices."""
     times = []
     for _ in range(12):
         began = time.perf_counter()
-        product(left, right)[0, 0].item()
+        product(left, right)[0, 0].item()  # Reading a number waits for the GPU.
         times.append(time.perf_counter() - began)
     return 2 * len(left) ** 3 / min(times) / 1e9
 
 
+def main():
+    if torch.cuda.is_available():
+        left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    else:
+        left, right = torch.randn(2, 2048, 2048)
+    plain = gflops(torch.mm, left, right)
+    fastest = max(plain, gflops(onednn_linear, left, right)) if suits_onednn(left) else plain
+    print(json.dumps({"torch.mm": plain, "the fastest library": fastest}))
+
+
 if __name__ == "__main__":
-    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if torch.cuda.is_available() else (2048, {})
-    matrices = [torch.randn(size, size, **options) for _ in range(2)]
-    rates = [rate(product, *matrices) for product in [torch.mm] + [times_transposed] * suits_onednn(matrices[0])]
-    print(json.dumps({"torch.mm": rates[0], "the fastest library": max(rates)}))
+    main()

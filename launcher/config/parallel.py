@@ -76,6 +76,11 @@ class BatchLayout:
     def global_batch_size(self) -> int:
         return self.dp * self.batch_size * self.grad_accum
 
+    def micro_batch_starts(self, first_row: int, dp_rank: int) -> range:
+        """The first row of each of a rank's micro-batches, in the step that begins at `first_row`."""
+        own_first_row = first_row + dp_rank * self.batch_size
+        return range(own_first_row, first_row + self.global_batch_size, self.dp * self.batch_size)
+
 
 @dataclass(frozen=True)
 class StoredBatch:

@@ -1,195 +1,309 @@
-"""From the entry point's arguments to a trainer that is ready for its next update."""
+"""From a TrainJob to a trainer that is ready for its next step. Each part is given only the settings that it needs."""
 
-import dataclasses
-import functools
+import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
-from launcher import progress
+from launcher import console, progress
 from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
-from launcher.config.parallel import BatchLayout, ParallelDims, batch_layout
-from launcher.console import ProgressBar, say
-from launcher.data.prepare import DataConfig, RunData, prepare_data
+from launcher.config.parallel import BatchLayout, batch_layout
+from launcher.config.training import OptimizerSettings, ParallelSettings, Precision
+from launcher.data.prepare import DataConfig, RunData
 from launcher.data.report import data_report, format_report, losses_in_brief
 from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
 from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
 from launcher.errors import InputError
-from launcher.pretrain.checkpoint.hf_files import model_assets
-from launcher.pretrain.checkpoint.load import restore, verified_start
-from launcher.pretrain.checkpoint.save import Saver
-from launcher.pretrain.distributed.context import World, choose_device, join_world
-from launcher.pretrain.distributed.parallelize import materialise, speed_up
-from launcher.pretrain.metrics.logger import Journal
-from launcher.pretrain.model import build as architecture
-from launcher.pretrain.model.fm9g import old_step
+from launcher.pretrain.checkpoint.checkpointer import Checkpointer
+from launcher.pretrain.checkpoint.hf_files import make_hf_files
+from launcher.pretrain.checkpoint.load import load_checkpoint, verified_start
+from launcher.pretrain.dataloader import DataLoader
+from launcher.pretrain.distributed.context import DistributedContext, init_distributed
+from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.distributed.parallelize import parallelize
+from launcher.pretrain.distributed.shared_data import prepare_shared_data
+from launcher.pretrain.evaluator import Evaluator
+from launcher.pretrain.initial_state import initial_state
+from launcher.pretrain.metrics.logger import MetricsLogger
+from launcher.pretrain.metrics.memory import MemoryMonitor
+from launcher.pretrain.metrics.stragglers import StragglerDetector
+from launcher.pretrain.model.blocks import apply_activation_checkpointing, apply_compile
+from launcher.pretrain.model.build import build_meta_model, check_positions, load_config, recipe_for
+from launcher.pretrain.model.inputs import Collator, uses_flash
+from launcher.pretrain.model.onednn import apply_onednn
 from launcher.pretrain.model.probe import probe
+from launcher.pretrain.model.recipe import ModelRecipe
+from launcher.pretrain.model.structure import blocks_of, count_parameters, stored_tensors, trained_parameters
+from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.model.weights import open_weights
-from launcher.pretrain.network import Isolation, Network
-from launcher.pretrain.optim.adamw import Optimizer
-from launcher.pretrain.trainer import FIRST_LOSS_SCALE, Trainer
+from launcher.pretrain.objective import NextTokenObjective
+from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.lr_schedule import LRSchedule
+from launcher.pretrain.optim.scaler import LossScaler
+from launcher.pretrain.run_length import RunLength
+from launcher.pretrain.trainer import Trainer
 from launcher.runs.manifest import LaunchManifest, TrainState
 from launcher.runs.resume import Start, changes_since
 from launcher.sizing.learning_rate import advise_lr
+from launcher.sizing.memory import Workload
 from launcher.sizing.policy import resolve_offload, resolve_precision
+from launcher.sizing.shape import shape_of
+
+logger = logging.getLogger(__name__)
 
 
-def run(job: TrainJob) -> None:
-    if trainer := set_up(job):
-        trainer.run()
+@dataclass(frozen=True)
+class _Launch:
+    """A job, with what it comes to on these ranks. All of it is known before any weight has memory."""
+
+    job: TrainJob
+    context: DistributedContext
+    start: Start
+    layout: BatchLayout
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    precision: Precision
+    offload: bool
 
 
-def set_up(job: TrainJob) -> Trainer | None:
-    """None if there is only the data to report on."""
+def build_trainer(job: TrainJob) -> Trainer | None:
+    """Every rank calls this. None under only_run_dataloader, which prints a report on the data instead."""
+    launch, hf_model = _resolve(job)
+    context = launch.context
+    # The data comes before the weights: its errors are the likelier, and show sooner.
+    data = prepare_shared_data(DataConfig.of(job), launch.tokenizer, context)
+    if job.data.only_run_dataloader:
+        _print_data_report(launch, data)
+        return None
+
+    model = _build_model(launch, hf_model)
+    objective = _build_objective(launch, model)
+    if objective.traits.isolation is Isolation.UNPACKED and job.data.packing:
+        model_type = hf_model.config.model_type
+        logger.warning(f"packed documents would see each other in {model_type}, so each gets its own row.")
+        data = prepare_shared_data(DataConfig.of(job).unpacked(), launch.tokenizer, context)
+
+    state = initial_state(
+        launch.start,
+        checkpoint=job.checkpoint,
+        schedule=job.schedule,
+        data_fingerprint=data.fingerprint,
+        precision=launch.precision,
+    )
+    optimizer = build_optimizer(hf_model, job.optimizer, recipe_for(launch.spec), state)
+    if launch.start.checkpoint:
+        optimizer_state = optimizer.state_dict() if launch.start.keeps_optimizer else {}
+        load_checkpoint(launch.start.checkpoint, stored_tensors(hf_model), optimizer_state, job.model.strict_state_dict)
+    _wrap_blocks(hf_model, job.parallel, launch.precision)
+
+    length = RunLength.of(job.batch, data.train.length, launch.layout.global_batch_size, state)
+    peak_lr = _peak_lr(launch, data)
+    _describe_start(launch, data)
+    metrics = MetricsLogger(
+        model,
+        job.logging,
+        job.paths,
+        memory=MemoryMonitor(context, _workload(launch)),
+        stragglers=StragglerDetector(context, objective.stopwatch),
+        first_step=state.step,
+        total_steps=length.expected_steps,
+    )
+    evaluator = Evaluator(objective, data.evaluation, launch.layout.batch_size, job.data) if data.evaluation else None
+    return Trainer(
+        model=model,
+        objective=objective,
+        dataloader=DataLoader(data.train, objective.collator, launch.layout, job.data),
+        optimizer=optimizer,
+        lr_schedule=LRSchedule(job.schedule, peak_lr, length.schedule_steps, rewarm_from=state.schedule_start),
+        scaler=LossScaler(state, launch.precision),
+        metrics=metrics,
+        evaluator=evaluator,
+        checkpointer=_build_checkpointer(launch, model, optimizer, _manifest(launch, data, peak_lr), metrics),
+        state=state,
+        length=length,
+        settings=job.optimizer,
+        seed=job.seed,
+        eval_iters=job.evaluation.eval_iters,
+        ignore_cuda_oom=job.parallel.ignore_cuda_oom,
+    )
+
+
+def build_optimizer(
+    model: PreTrainedModel, settings: OptimizerSettings, recipe: ModelRecipe, state: TrainState
+) -> AdamW:
+    return AdamW(trained_parameters(model), settings, recipe.lr_multiplier, steps_taken=state.adam_step)
+
+
+def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
+    """Joins the other ranks, and settles what the job leaves open. The model is still on the meta device."""
     if job.parallel.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not deterministic without it.
         torch.use_deterministic_algorithms(True)
-    world = join_world(job, choose_device())
-    folder = Path(job.paths.save) if job.checkpoint.save else None
-    start = verified_start(job, folder, world)
-    layout = batch_layout(job.batch, ParallelDims.of(job.parallel, world.size), start.stored_batch)
-    config = architecture.load_config(load_model_spec(job.model.config_path), job)
+    context = init_distributed(job.parallel)
+    start = verified_start(job.checkpoint, job.model.pretrained_model, _checkpoint_folder(job), context)
+    layout = batch_layout(job.batch, context.dims, start.stored_batch)
+
+    trust_remote_code = job.model.trust_remote_code
+    config = load_config(load_model_spec(job.model.config_path), job.batch.max_length, trust_remote_code)
     spec = load_model_spec(job.model.config_path)  # Again: a hub model's config is on this machine only now.
     vocabulary = config.get_text_config().vocab_size
     tokenizer_name = choose_tokenizer(job.model.tokenizer_path, vocabulary, job.paths.vocab)
-    tokenizer = load_tokenizer(tokenizer_name, job.model.trust_remote_code)
+    tokenizer = load_tokenizer(tokenizer_name, trust_remote_code)
     check_vocabulary(tokenizer_name, tokenizer.size, vocabulary)
     if spec.fm9g or os.path.isfile(spec.name):
-        architecture.adopt_special_tokens(config, tokenizer)
+        # A bare config does not know its tokenizer. With these, the export knows when to stop generating.
+        config.bos_token_id = tokenizer.bos
+        config.eos_token_id = tokenizer.eos
     if start.checkpoint and job.model.strict_state_dict:
         check_same_shape(start.checkpoint.manifest.model, spec.config, start.checkpoint.path)
-    model = architecture.build_skeleton(spec, config, job)
+    hf_model = build_meta_model(spec, config, job.seed, trust_remote_code)
+    check_positions(hf_model, job.batch.max_length)
     if getattr(config, "router_aux_loss_coef", 0):
-        world.say("warning: router_aux_loss_coef is not applied, so nothing keeps the experts' loads even.")
-    data = _shared_data(DataConfig.of(job), tokenizer, world)
-    if job.data.only_run_dataloader:
-        if world.is_main:
-            say(format_report(data_report(job.batch, data, tokenizer, layout.global_batch_size)), to_stdout=True)
-        return None
+        logger.warning("router_aux_loss_coef is not applied, so nothing keeps the experts' loads even.")
 
-    precision = resolve_precision(job.parallel, spec, world.on_gpu)
-    network = build_network(model, spec, job, world, precision, start.weights)
-    optimizer = Optimizer(model, spec.fm9g, job, world)
-    if start.checkpoint:
-        restore(start, architecture.stored_tensors(model), optimizer.state(), job.model.strict_state_dict, world)
-    if network.isolation is Isolation.UNPACKED and job.data.packing:
-        world.say(f"warning: packed documents would see each other in {config.model_type}, so each gets its own row.")
-        data = _shared_data(DataConfig.of(job).unpacked(), tokenizer, world)
-    speed_up(network, precision, job.parallel.use_checkpoint, layout.batch_size if job.parallel.compile else None)
-
-    state = _first_state(job, start, data, precision)
-    optimizer.set_step(state.adam_step)
-    lr = _peak_rate(job, spec, start, data, layout, world)
-    for line in losses_in_brief(data) + _about_start(job, start):
-        world.say(line)
-    manifest = LaunchManifest(
-        history=start.lineage,
-        points=start.points,
-        settings=job.to_values(),
-        model=spec.config,
-        data=data.fingerprint,
-        precision=precision,
-        lr=lr,
-        world_size=world.size,
-        global_batch_size=layout.global_batch_size,
+    launch = _Launch(
+        job=job,
+        context=context,
+        start=start,
+        layout=layout,
+        spec=spec,
+        tokenizer=tokenizer,
+        precision=resolve_precision(job.parallel, spec, context.on_gpu),
+        offload=_agree_on_offload(job.parallel, count_parameters(hf_model), context),
     )
-    assets = functools.cache(lambda: model_assets(model, spec.name, tokenizer, precision))
-    saver = Saver(world, folder, job, assets) if folder else None
-    journal = Journal(world, model, Path(job.paths.log_dir), job.paths.tensorboard, state.step)
-    return Trainer(job, network, optimizer, data, layout, state, start, manifest, saver, journal)
+    return launch, hf_model
 
 
-def build_network(
-    model: architecture.Model,
-    spec: ModelSpec,
-    job: TrainJob,
-    world: World,
-    precision: str,
-    weights: str = "",
-) -> Network:
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    memory = torch.cuda.get_device_properties(world.device).total_memory if world.on_gpu else None
-    offload = any(world.gather(resolve_offload(job.parallel, parameters, world.dims, memory)))
-    if precision == "bf16" and world.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+def _checkpoint_folder(job: TrainJob) -> Path | None:
+    return Path(job.paths.save) if job.checkpoint.save else None
+
+
+def _agree_on_offload(parallel: ParallelSettings, parameters: int, context: DistributedContext) -> bool:
+    """The ranks' GPUs may differ, and all have to do as the smallest does."""
+    gpu_bytes = torch.cuda.get_device_properties(context.device).total_memory if context.on_gpu else None
+    return any(context.all_gather(resolve_offload(parallel, parameters, context.dims, gpu_bytes)))
+
+
+def _print_data_report(launch: _Launch, data: RunData) -> None:
+    if launch.context.is_main:
+        report = data_report(launch.job.batch, data, launch.tokenizer, launch.layout.global_batch_size)
+        logging.getLogger(console.STDOUT_LOGGER).info(format_report(report))
+
+
+def _build_model(launch: _Launch, hf_model: PreTrainedModel) -> ParallelModel:
+    """With new or pretrained weights. Those of a checkpoint are loaded over them later."""
+    context = launch.context
+    if launch.precision == "bf16" and context.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise InputError(f"{torch.cuda.get_device_name()} has no bf16 arithmetic.", "Pass --precision fp16.")
-    network = Network(model, world, job.batch.max_length, flash=job.parallel.flash != "none")
-    pretrained = open_weights(weights, model, job, world.say) if weights else {}
-    materialise(network, spec.fm9g, pretrained, job.seed, precision, offload)
-    probe(network, full_precision=precision == "fp32")
-    if isinstance(network, FSDPModule):
-        network.reshard()  # Without a backward pass, the outermost parameters stay gathered.
-    network.offloaded = offload
-    world.say(f"Model: {model.config.model_type}, {parameters:,} parameters, {precision}{', offloaded' * offload}")
-    return network
+    model = parallelize(
+        hf_model,
+        context,
+        recipe=recipe_for(launch.spec),
+        pretrained=open_weights(launch.start.weights, hf_model, launch.job.model) if launch.start.weights else {},
+        seed=launch.job.seed,
+        precision=launch.precision,
+        offload=launch.offload,
+    )
+    description = f"Model: {hf_model.config.model_type}, {count_parameters(hf_model):,} parameters, {launch.precision}"
+    logger.info(f"{description}, offloaded" if launch.offload else description)
+    return model
 
 
-def _shared_data(config: DataConfig, tokenizer: Tokenizer, world: World) -> RunData:
-    """The first rank of each node tokenises, on all of its cores; the rest wait on a group with no real timeout."""
-    bar = ProgressBar(plain=world.is_main)
-
-    def show(share: float) -> None:
-        progress.report(phase=progress.PREPARING, prepared=share)
-        bar.show("preparing", share, 1)
-
-    def prepare() -> RunData:
-        return prepare_data(config, tokenizer, show)
-
-    try:
-        own = [prepare()] if world.local_rank == 0 else []
-    finally:
-        bar.close()
-    world.gather(None)
-    data = own[0] if own else prepare()
-    if len(set(world.gather(data.fingerprint))) > 1:
-        raise InputError("The nodes read different data under the same paths.", "Put the data on a shared file system.")
-    progress.report(phase=progress.STARTING)
-    return data
+def _build_objective(launch: _Launch, model: ParallelModel) -> NextTokenObjective:
+    parallel = launch.job.parallel
+    max_length = launch.job.batch.max_length
+    flash = uses_flash(parallel.flash, launch.context)
+    traits = probe(model, max_length, flash=flash, in_fp32=launch.precision == "fp32")
+    fixed_rows = launch.layout.batch_size if parallel.compile else None
+    collator = Collator(launch.context, traits.isolation, max_length, flash=flash, fixed_rows=fixed_rows)
+    return NextTokenObjective(model, traits, collator, compiled=parallel.compile and launch.context.on_gpu)
 
 
-def _first_state(job: TrainJob, start: Start, data: RunData, precision: str) -> TrainState:
-    fresh = TrainState(loss_scale=FIRST_LOSS_SCALE if precision == "fp16" else 1.0)
-    if not (stored := start.stored):
-        step = old_step(Path(start.weights)) if start.keeps_step else 0
-        return dataclasses.replace(fresh, step=step, schedule_start=step)
-    state = dataclasses.replace(stored.state)
-    if not start.is_own or stored.settings["resume_no_optimze"] != job.schedule.resume_no_optimze:
-        state.schedule_start = state.step
-    if not start.keeps_optimizer:
-        state.adam_step = 0
-    if stored.precision != precision:
-        state.loss_scale = fresh.loss_scale
-    if start.keeps_data and stored.data != data.fingerprint and not job.checkpoint.restart_data:
-        raise InputError(
-            f"The data has changed since step {state.step} was saved: its records, weights, seed or max_length.",
-            "Restore it; or pass --restart_data True to go on from the new data's first row.",
-        )
-    if not start.keeps_data or stored.data != data.fingerprint:
-        state.rows = 0
-    return state
+def _wrap_blocks(hf_model: PreTrainedModel, parallel: ParallelSettings, precision: Precision) -> None:
+    """After the probe, whose trial passes would otherwise be compiled."""
+    for block in blocks_of(hf_model).values():
+        if precision == "fp32" and parallel.tp_size == 1:
+            apply_onednn(block)
+        if parallel.compile:
+            apply_compile(block)
+        if parallel.use_checkpoint:
+            apply_activation_checkpointing(block)
 
 
-def _peak_rate(job: TrainJob, spec: ModelSpec, start: Start, data: RunData, layout: BatchLayout, world: World) -> float:
+def _peak_lr(launch: _Launch, data: RunData) -> float:
+    job = launch.job
     if job.schedule.lr != "auto":
         return job.schedule.lr
-    if (
-        start.stored
-        and start.stored.settings["lr"] == "auto"
-        and start.stored.global_batch_size == layout.global_batch_size
-    ):
-        return float(start.stored.lr)
-    advice = world.from_main(lambda: advise_lr(job.batch, spec, data.train, layout.global_batch_size))
-    for line in [
-        f"lr auto: {advice.lr:.3e}, a rule of thumb",
-        *(f"warning: {text}" for text in advice.warnings),
-    ]:
-        world.say(line)
-    return float(advice.lr)
+    rows = launch.layout.global_batch_size
+    stored = launch.start.stored
+    if stored and stored.settings["lr"] == "auto" and stored.global_batch_size == rows:
+        return stored.lr  # The advice depends on the run's length, and a longer run must not change its rate.
+    advice = launch.context.run_on_main(lambda: advise_lr(job.batch, launch.spec, data.train, rows))
+    logger.info(f"lr auto: {advice.lr:.3e}, a rule of thumb")
+    for warning in advice.warnings:
+        logger.warning(warning)
+    return advice.lr
 
 
-def _about_start(job: TrainJob, start: Start) -> list[str]:
-    """The launcher has shown the changes already. The start is said again, since it may differ after a restart."""
-    changes = changes_since(start.stored, job) if start.stored and progress.CONTROL_VARIABLE not in os.environ else []
-    return [*start.notes, start.describe(), *(f"Changed: {change}" for change in changes)]
+def _describe_start(launch: _Launch, data: RunData) -> None:
+    """The launcher has said where the run starts too, but after a restart that may be elsewhere."""
+    start = launch.start
+    for line in [*losses_in_brief(data), *start.notes, start.describe()]:
+        logger.info(line)
+    is_supervised = progress.CONTROL_VARIABLE in os.environ
+    if start.stored and not is_supervised:  # Otherwise the launcher has shown them.
+        for change in changes_since(start.stored, launch.job):
+            logger.info(f"Changed: {change}")
+
+
+def _workload(launch: _Launch) -> Workload | None:
+    shape = shape_of(launch.spec.config)
+    if not shape:
+        return None
+    return Workload(
+        shape=shape,
+        dims=launch.context.dims,
+        layout=launch.layout,
+        max_length=launch.job.batch.max_length,
+        parallel=launch.job.parallel,
+        precision=launch.precision,
+        offload=launch.offload,
+        on_gpu=launch.context.on_gpu,
+    )
+
+
+def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
+    return LaunchManifest(
+        history=launch.start.lineage,
+        points=launch.start.points,
+        settings=launch.job.to_values(),
+        model=launch.spec.config,
+        data=data.fingerprint,
+        precision=launch.precision,
+        lr=peak_lr,
+        world_size=launch.context.world_size,
+        global_batch_size=launch.layout.global_batch_size,
+    )
+
+
+def _build_checkpointer(
+    launch: _Launch, model: ParallelModel, optimizer: AdamW, manifest: LaunchManifest, metrics: MetricsLogger
+) -> Checkpointer | None:
+    folder = _checkpoint_folder(launch.job)
+    if not folder:
+        return None
+    return Checkpointer(
+        folder,
+        launch.job.checkpoint,
+        model=model,
+        optimizer=optimizer,
+        hf_files=lambda: make_hf_files(model.hf_model, launch.spec.name, launch.tokenizer, launch.precision),
+        precision=launch.precision,
+        start=launch.start,
+        manifest=manifest,
+        on_saved=metrics.log_event,
+    )

@@ -1,45 +1,57 @@
 """This rank's micro-batches, read ahead. Reading ahead changes nothing: each is a function of its place."""
 
 import itertools
+import math
 from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
-from launcher.config.job import TrainJob
+import torch
+
 from launcher.config.parallel import BatchLayout
+from launcher.config.training import DataSettings
 from launcher.data.sampling.mixture import Mixture
-from launcher.pretrain.network import Inputs, Network
+from launcher.pretrain.model.inputs import Collator, MicroBatch
 
 
-def feed(
-    network: Network, mixture: Mixture, layout: BatchLayout, first_row: int, job: TrainJob
-) -> Generator[list[Inputs], None, None]:
-    """The micro-batches of each update, from `first_row` until the data ends."""
-    world = network.world
+@dataclass(frozen=True)
+class DataLoader:
+    mixture: Mixture
+    collator: Collator
+    layout: BatchLayout
+    settings: DataSettings
 
-    def read(start: int) -> list[Inputs]:
-        own = start + world.data_rank * layout.batch_size
-        starts = range(own, start + layout.global_batch_size, layout.dp * layout.batch_size)
-        return [network.prepare(mixture.batch(row, layout.batch_size)) for row in starts]
+    def steps(self, first_row: int = 0) -> Generator[list[MicroBatch], None, None]:
+        """The micro-batches of each step, from `first_row` until the data ends. Close it to end its threads."""
+        starts = self._step_starts(first_row)
+        if not self.settings.dataloader_num_workers:
+            yield from map(self._read_step, starts)
+            return
 
-    end = mixture.length
-    updates = itertools.takewhile(
-        lambda row: end is None or row < end, itertools.count(first_row, layout.global_batch_size)
-    )
-    if not job.data.dataloader_num_workers:
-        yield from map(read, updates)
-        return
-    pool = ThreadPoolExecutor(job.data.dataloader_num_workers, "feed", network.use_device)
-    try:
-        ahead = -(-job.data.dataloader_prefetch_factor // layout.grad_accum)
-        ready = deque(pool.submit(read, start) for start in itertools.islice(updates, ahead))
-        while ready:
-            ready.extend(pool.submit(read, start) for start in itertools.islice(updates, 1))
-            yield ready.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        steps_ahead = math.ceil(self.settings.dataloader_prefetch_factor / self.layout.grad_accum)
+        pool = ThreadPoolExecutor(self.settings.dataloader_num_workers, "dataloader", self._init_thread)
+        pending: deque[Future[list[MicroBatch]]] = deque()
+        try:
+            for start in starts:
+                pending.append(pool.submit(self._read_step, start))
+                if len(pending) > steps_ahead:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
+    def _step_starts(self, first_row: int) -> Iterable[int]:
+        if self.mixture.length is None:
+            return itertools.count(first_row, self.layout.global_batch_size)
+        return range(first_row, self.mixture.length, self.layout.global_batch_size)
 
-def evaluation_batches(network: Network, mixture: Mixture, job: TrainJob, batch_size: int) -> Iterator[Inputs]:
-    layout = BatchLayout(network.world.data_ranks, batch_size, 1)
-    return itertools.chain.from_iterable(feed(network, mixture, layout, 0, job))
+    def _read_step(self, first_row: int) -> list[MicroBatch]:
+        starts = self.layout.micro_batch_starts(first_row, self.collator.context.dp_rank)
+        return [self.collator.collate(self.mixture.batch(start, self.layout.batch_size)) for start in starts]
+
+    def _init_thread(self) -> None:
+        context = self.collator.context
+        if context.on_gpu:
+            torch.cuda.set_device(context.device)  # Or pinning memory would open a CUDA context on GPU 0.

@@ -1,7 +1,7 @@
 """Starting and ending a worker process. It reports before the slow imports, so that it is watched from the start."""
 
+import dataclasses
 import gc
-import json
 import logging
 import os
 import signal
@@ -12,52 +12,67 @@ from launcher import console, progress
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import LaunchError
 from launcher.process import die_with_parent
+from launcher.runs.events import Diagnosis
 
 logger = logging.getLogger(__name__)
 
 
 def main(args: list[str]) -> int:
+    """`args` are the trainer's flags, or a tool's name and its request as JSON. Returns the exit status."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    is_tool = args and not args[0].startswith("-")
-    return reporting_errors(lambda: _use_tool(args) if is_tool else _train(args))
+    if args and not args[0].startswith("-"):
+        return reporting_errors(lambda: _run_tool(args))
+    return reporting_errors(lambda: _train(args))
 
 
 def reporting_errors(work: Callable[[], None]) -> int:
     """Returns the exit status, having told the supervisor of any error that has a plain cause."""
     console.attach(tag_levels=progress.CONTROL_VARIABLE in os.environ)
+    if int(os.environ.get("RANK", 0)) != 0:
+        # All ranks come to the same messages, so rank 0 speaks for them. An error may be one rank's alone.
+        logging.getLogger("launcher").setLevel(logging.ERROR)
     try:
         work()
     except LaunchError as error:
-        account = {"kind": error.kind, "cause": error.message, "hint": error.hint, "retry": error.retryable}
         logger.error(str(error))
-        progress.report(phase=progress.FAILED, error=account)
+        progress.report(phase=progress.FAILED, error=dataclasses.asdict(Diagnosis.of(error)))
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
 
 
-def _use_tool(args: list[str]) -> None:
+def _run_tool(args: list[str]) -> None:
     from launcher.pretrain.tools.main import run_tool
 
-    run_tool(args[0], json.loads(args[1]))
+    run_tool(args)
 
 
 def _train(args: list[str]) -> None:
     die_with_parent()
     progress.report(phase=progress.STARTING)
-    entry = parse_trainer_args(args)
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(entry.paths.cache_dir, "compile")))
+    job = parse_trainer_args(args)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(job.paths.cache_dir, "compile")))
     # The imports make millions of objects that never die; collecting among them costs a tenth of the start.
     gc.disable()
-    from launcher.pretrain.build import run
+    from launcher.pretrain.build import build_trainer
 
     gc.freeze()
     gc.enable()
-    run(entry)
+
+    trainer = build_trainer(job)
+    if trainer:
+        _stop_gracefully_on_ctrl_c()
+        trainer.train()
     progress.report(phase=progress.DONE)
     # All is on disk. Tearing torch down takes a second, and can abort in gloo's destructors.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def _stop_gracefully_on_ctrl_c() -> None:
+    """For a torchrun command that was pasted into a shell, where no supervisor turns Ctrl-C into a stop request."""
+    if progress.CONTROL_VARIABLE not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
+        signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGUSR1))

@@ -1,261 +1,245 @@
-"""The training loop."""
+"""The training loop, and one step of it."""
 
 import contextlib
-import itertools
 import logging
 import math
-import os
-import signal
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from launcher import progress
-from launcher.config.job import TrainJob
-from launcher.config.parallel import BatchLayout
-from launcher.console import ROUTINE
-from launcher.data.prepare import RunData
+from launcher.config.training import OptimizerSettings
 from launcher.errors import FailureKind, LaunchError
-from launcher.pretrain.checkpoint.export import export_live
-from launcher.pretrain.checkpoint.load import with_prefix
-from launcher.pretrain.checkpoint.save import Saver
-from launcher.pretrain.dataloader import evaluation_batches, feed
-from launcher.pretrain.metrics.logger import Journal
-from launcher.pretrain.metrics.parameter_stats import parameter_table
-from launcher.pretrain.metrics.stragglers import PaceWatch
-from launcher.pretrain.model.build import stored_tensors
-from launcher.pretrain.network import Inputs, Network
-from launcher.pretrain.optim.adamw import Optimizer
-from launcher.pretrain.optim.lr_schedule import Schedule
-from launcher.pretrain.update import Result, evaluate, run_update
-from launcher.runs.manifest import CheckpointManifest, ExportMark, LaunchManifest, TrainState
-from launcher.runs.paths import FINAL
-from launcher.runs.resume import Start, has_final_model
-from launcher.sizing.memory import Workload, estimate_memory
-from launcher.sizing.shape import shape_of
-from launcher.units import size
+from launcher.pretrain.checkpoint.checkpointer import Checkpointer
+from launcher.pretrain.dataloader import DataLoader
+from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.distributed.tensor_parallel import tp_share
+from launcher.pretrain.evaluator import Evaluator
+from launcher.pretrain.metrics.logger import MetricsLogger, StepReport
+from launcher.pretrain.metrics.totals import Accumulator, PendingTotals, Totals
+from launcher.pretrain.model.inputs import MicroBatch
+from launcher.pretrain.objective import NextTokenObjective
+from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.clipping import clip_divisor, local_squared_grad_norm
+from launcher.pretrain.optim.lr_schedule import LRSchedule
+from launcher.pretrain.optim.scaler import LossScaler
+from launcher.pretrain.run_length import RunLength
+from launcher.pretrain.seeding import seed_generators
+from launcher.runs.manifest import TrainState
+from launcher.runs.metrics import StepSkipped, TrainingStarted
 
 logger = logging.getLogger(__name__)
 
-# As torch.amp.GradScaler has them.
-FIRST_LOSS_SCALE, SCALE_GROWTH_UPDATES = 2.0**16, 2000
+
+@dataclass(frozen=True)
+class SkippedStep:
+    """A step that changed no weight. Its rows are passed over."""
+
+    out_of_memory: bool
+    """Otherwise its loss or its gradient was not finite."""
+    stop_requested: bool
+
+    @property
+    def reason(self) -> str:
+        return "ran out of GPU memory" if self.out_of_memory else "had a non-finite loss or gradient"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Trainer:
-    job: TrainJob
-    network: Network
-    optimizer: Optimizer
-    data: RunData
-    layout: BatchLayout
+    """One launch of a run, on one rank. All ranks take the same path through it."""
+
+    model: ParallelModel
+    objective: NextTokenObjective
+    dataloader: DataLoader
+    optimizer: AdamW
+    lr_schedule: LRSchedule
+    scaler: LossScaler
+    metrics: MetricsLogger
+    evaluator: Evaluator | None
+    checkpointer: Checkpointer | None
     state: TrainState
-    start: Start
-    manifest: LaunchManifest
-    """What every checkpoint of this launch says, besides its state."""
-    saver: Saver | None
-    journal: Journal
+    length: RunLength
+    settings: OptimizerSettings
+    seed: int
+    eval_iters: int
+    ignore_cuda_oom: bool
 
-    def __post_init__(self) -> None:
-        self.world, self.rows = self.network.world, self.data.train.length
-        left = None if self.rows is None else max(0, -(-(self.rows - self.state.rows) // self.layout.global_batch_size))
-        horizon = self.state.step + (left or 0) if self.job.batch.epochs else self.job.batch.train_iters
-        self.schedule = Schedule(self.job, horizon, self.state.schedule_start)
-        self.last_step = horizon if self.job.batch.stop_when_end or self.job.batch.epochs else None
-        self.total = min(filter(None, [self.last_step, None if left is None else self.state.step + left]), default=None)
-        self.pace = PaceWatch(self.world, self.network.stopwatch)
-        self.first_step, self.skipped_in_a_row = self.state.step, 0
-        self.saved_step = self.state.step if self.start.is_own else None
-        self.evaluated_step: int | None = None
+    _skipped_in_a_row: int = 0
+    _evaluated_step: int | None = None
 
-    def run(self) -> None:
-        figures = {key: getattr(self.manifest, key) for key in ("lr", "global_batch_size", "world_size", "precision")}
-        self.journal.event("started", step=self.state.step, total=self.total, **figures)
-        if self.total and self.state.step < self.total <= self.schedule.warmup:
-            self.world.say(f"warning: all {self.total} updates are warm-up, so lr never peaks; lower warmup_iters.")
-        progress.report(self.state.step, progress.COMPILING, total=self.total)
-        if progress.CONTROL_VARIABLE not in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
-            signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGUSR1))  # A pasted command's Ctrl-C.
-        with contextlib.closing(self.journal):
+    def train(self) -> None:
+        """Trains to the run's end, or until it is asked to stop. Either way it saves."""
+        self._report_start()
+        with contextlib.closing(self.metrics):
             try:
-                stopped = self._loop()
+                reached_end = self._train_loop()
             except LaunchError:
-                if self.saver:
-                    self.saver.wait()
+                if self.checkpointer:
+                    self.checkpointer.wait()  # A save in the background is still good to resume from.
                 raise
-            if stopped:
-                self._save(last=True)
-                progress.report(phase=progress.DONE, stopped=True)
-            else:
+            if reached_end:
                 self._finish()
+            else:
+                self._stop()
 
-    def _loop(self) -> bool:
-        """Returns whether it was told to stop before the end."""
-        job, state = self.job, self.state
-        self._inspect()
-        began = time.perf_counter()
-        with contextlib.closing(feed(self.network, self.data.train, self.layout, state.rows, job)) as updates:
-            for batches in itertools.takewhile(lambda _: not self._is_at_end(), updates):
-                result = self._update(batches, began)
-                began = time.perf_counter()
-                if result.stop and not self._is_at_end():
-                    return True
-                if result.applied and self._periodic_work():
-                    began = time.perf_counter()
-        return False
-
-    def _is_at_end(self) -> bool:
-        out_of_rows = self.rows is not None and self.state.rows >= self.rows
-        return out_of_rows or (self.last_step is not None and self.state.step >= self.last_step)
-
-    def _update(self, batches: list[Inputs], began: float) -> Result:
-        state, tasks, waited = self.state, self.data.train.tasks, time.perf_counter() - began
-        lr = self.manifest.lr * self.schedule(state.step)
-        while True:
-            scale = state.loss_scale
-            result = run_update(self.network, self.optimizer, batches, len(tasks), state.rows, lr, scale)
-            if result.applied or scale <= 1 or result.out_of_memory or not math.isfinite(result.loss):
-                break
-            # Only fp16's gradients overflowed: the same rows again at half the scale, so that none is lost.
-            state.loss_scale, state.updates_at_scale = scale / 2, 0
-            progress.report(phase=progress.current_phase())
-        seconds = time.perf_counter() - began
-        state.rows = min(
-            state.rows + self.layout.global_batch_size, self.rows or state.rows + self.layout.global_batch_size
-        )
-        if not result.applied:
-            self._count_skip(result)
-            return result
-        self.skipped_in_a_row = 0
-        state.step, state.adam_step, state.tokens = (
-            state.step + 1,
-            state.adam_step + 1,
-            state.tokens + result.tokens,
-        )
-        if self.manifest.precision == "fp16":
-            state.updates_at_scale = (state.updates_at_scale + 1) % SCALE_GROWTH_UPDATES
-            state.loss_scale *= 1 if state.updates_at_scale else 2
-        line: dict[str, Any] = {
-            "step": state.step,
-            "loss": result.loss,
-            "lr": lr,
-            "grad_norm": result.grad_norm,
-        }
-        line |= {"tokens": state.tokens, "tokens_per_s": result.tokens / seconds, "time": time.time()}
-        line |= {"seconds": seconds, "skipped": state.skipped, "loss_scale": scale}
-        aloud = state.step in (self.first_step + 1, self.total) or state.step % self.job.logging.log_iters == 0
-        self.journal.update(line, result, tasks, self.total, aloud)
-        progress.report(state.step, loss=result.loss, tokens_per_s=line["tokens_per_s"])
-        for slow in self.pace.note(seconds, waited):
-            self.journal.event("slow_rank", step=state.step, **slow)
-            self.world.say(f"warning: rank {slow['rank']} on {slow['host']} holds the others up: it {slow['reason']}.")
-        if state.step == self.first_step + 2 and self.world.on_gpu:
-            self._log_memory()
-        return result
-
-    def _count_skip(self, result: Result) -> None:
-        self.state.skipped, self.skipped_in_a_row = self.state.skipped + 1, self.skipped_in_a_row + 1
-        reason = "ran out of GPU memory" if result.out_of_memory else "had a non-finite loss or gradient"
-        self.journal.event("skipped", step=self.state.step + 1, reason=reason)
-        self.world.say(
-            f"warning: update {self.state.step + 1} {reason}, and was skipped ({self.state.skipped} so far)."
-        )
-        if self.skipped_in_a_row >= self.job.optimizer.max_skipped_updates or (
-            self._is_at_end() and not self.state.adam_step
-        ):
-            message = f"{self.skipped_in_a_row} updates in a row {reason}."
-            if result.out_of_memory:
-                raise LaunchError(
-                    message, "`fmlaunch plan` with the same settings shows what would fit.", FailureKind.GPU_MEMORY
-                )
-            raise LaunchError(
-                message, "Resume with a lower --lr, or from an earlier checkpoint.", FailureKind.NON_FINITE
-            )
-
-    def _periodic_work(self) -> bool:
-        """Returns whether there was any that is accounted for apart from the updates."""
-        step, job = self.state.step, self.job
-        if self.saver:
-            self.saver.raise_if_failed()
-        if job.logging.inspect_iters and step % job.logging.inspect_iters == 0:
-            self._inspect()
-        # Evaluation first: a resume from this step would not repeat it.
-        if evaluates := bool(job.evaluation.eval_iters) and step % job.evaluation.eval_iters == 0:
-            self._evaluate()
-        if saves := step % job.checkpoint.save_iters == 0:
-            self._save(last=False)
-        if evaluates or saves:
-            progress.report(phase=progress.TRAINING)
-        return evaluates or saves
-
-    def _finish(self) -> None:
+    def _train_loop(self) -> bool:
+        """Returns True at the run's end, and False if it was asked to stop before."""
         state = self.state
-        if state.step == self.first_step and self.world.from_main(lambda: has_final_model(self.start)):
-            self.world.say(f"The run is already finished, at step {state.step}; nothing more is trained.")
-            return
-        if not self.job.batch.epochs and state.step < self.job.batch.train_iters:
-            self.world.say(f"The data ran out at step {state.step}, before train_iters {self.job.batch.train_iters}.")
-        self._save(last=True)
-        self._evaluate()
-        if self.saver:
-            began, weights = time.perf_counter(), stored_tensors(self.network.model)
-            assets = self.saver.assets() if self.world.is_main else {}
-            resumed = self.start.checkpoint if self.start.is_own and state.step == self.first_step else None
-            mark = ExportMark(step=state.step, sequence=resumed.sequence if resumed else self.saver.sequence)
-            export_live(weights, assets, self.saver.folder / FINAL, self.manifest.precision, mark, self.world)
-            self.journal.event("saved", step=state.step, seconds=time.perf_counter() - began, final=True)
+        began = time.perf_counter()
+        with contextlib.closing(self.dataloader.steps(first_row=state.rows)) as steps:
+            for batches in steps:
+                if self.length.is_reached(state):
+                    break
+                data_seconds = time.perf_counter() - began
+                lr = self.lr_schedule.lr_after(state.step)
+                outcome = self._train_step(batches, lr)
+                seconds = time.perf_counter() - began
 
-    def _save(self, last: bool) -> None:
-        if not self.saver:
+                state.rows = self.length.next_row(state.rows)
+                if isinstance(outcome, SkippedStep):
+                    self._count_skipped_step(outcome)
+                else:
+                    report = StepReport(outcome, lr, self.scaler.scale, seconds=seconds, data_seconds=data_seconds)
+                    self._count_step(report)
+
+                if outcome.stop_requested and not self.length.is_reached(state):
+                    return False
+                if not isinstance(outcome, SkippedStep):
+                    self._periodic_work()
+                began = time.perf_counter()
+        return True
+
+    def _train_step(self, batches: list[MicroBatch], lr: float) -> Totals | SkippedStep:
+        """One step, with what may go wrong in it."""
+        while True:
+            try:
+                totals = self.forward_backward_optimize(batches, lr).wait()
+            except torch.OutOfMemoryError:
+                if not (self.ignore_cuda_oom and self.model.can_abandon_step):
+                    raise
+                break  # The traceback holds the step's tensors, until this block is left.
+            if math.isfinite(totals.squared_grad_norm):
+                return totals
+            # If only fp16's gradients overflowed, the same rows go again at half the scale, so that none is lost.
+            if not (math.isfinite(totals.loss) and self.scaler.back_off()):
+                return SkippedStep(out_of_memory=False, stop_requested=totals.stop_requested)
+            progress.report(phase=progress.current_phase())
+        self.model.abandon_step()
+        return SkippedStep(out_of_memory=True, stop_requested=progress.stop_requested())
+
+    def forward_backward_optimize(self, batches: list[MicroBatch], lr: float) -> PendingTotals:
+        """The device's work in one step. Nothing here makes the host wait for a GPU."""
+        context = self.model.context
+        loss_scale = self.scaler.scale
+        accumulator = Accumulator(context, self.dataloader.mixture.tasks)
+        self.optimizer.zero_grad()
+
+        # The loss is the mean over the targets of all ranks and micro-batches.
+        own_targets = sum(len(tp_share(batch.targets, context)) for batch in batches)
+        targets = context.all_reduce(context.counts_to_device([own_targets]))[0]
+        # FSDP averages gradients over the data-parallel ranks, which the first factor undoes.
+        loss_weight = (context.dims.dp * loss_scale / targets.clamp(min=1)).float()
+
+        for index, batch in enumerate(batches):
+            is_last = index == len(batches) - 1
+            if len(batches) > 1:
+                self.model.set_gradient_sync(is_last)
+            # Dropout depends on the place in the data alone, so a resume needs no generator's state.
+            seed_generators(context.device, self.seed, self.state.rows, context.dp_rank, index)
+            loss, token_losses = self.objective(batch)
+            loss.backward(loss_weight)
+            accumulator.add(batch, token_losses)
+            if not is_last:
+                progress.report(phase=progress.current_phase())
+
+        totals = accumulator.all_reduce(local_squared_grad_norm(self.optimizer.parameters.values(), context))
+        grad_norm = totals.squared_grad_norm.sqrt() / loss_scale
+        grad_scale = clip_divisor(grad_norm, self.settings.clip_grad) * loss_scale
+        self.optimizer.step(lr, grad_scale=grad_scale, found_inf=~grad_norm.isfinite())
+        return totals
+
+    def _count_step(self, report: StepReport) -> None:
+        self.state.step += 1
+        self.state.adam_step += 1
+        self.state.tokens += report.totals.tokens
+        self._skipped_in_a_row = 0
+        self.scaler.count_good_step()
+        self.metrics.log_step(self.state, report)
+        progress.report(self.state.step, loss=report.totals.loss, tokens_per_s=report.tokens_per_s)
+
+    def _count_skipped_step(self, skipped: SkippedStep) -> None:
+        """Raises LaunchError after too many in a row, or if the data has ended and no step was ever taken."""
+        state = self.state
+        state.skipped += 1
+        self._skipped_in_a_row += 1
+        self.metrics.log_event(StepSkipped(step=state.step + 1, reason=skipped.reason))
+        logger.warning(f"step {state.step + 1} {skipped.reason}, and was skipped ({state.skipped} so far).")
+
+        learnt_nothing = self.length.is_reached(state) and state.adam_step == 0
+        if self._skipped_in_a_row < self.settings.max_skipped_updates and not learnt_nothing:
             return
-        progress.report(phase=progress.SAVING)
-        began, step = time.perf_counter(), self.state.step
-        if is_new := step != self.saved_step:
-            tensors = with_prefix(stored_tensors(self.network.model)) | self.optimizer.state()
-            manifest = CheckpointManifest(
-                **dict(self.manifest), step=step, time=time.time(), state=replace(self.state), sequence=0, files={}
-            )
-            self.saver.save(tensors, manifest, in_background=self.job.checkpoint.async_save and not last)
-            self.saved_step = step
-        if last:
-            self.saver.wait()
-        if is_new:
-            self.journal.event("saved", step=step, seconds=time.perf_counter() - began)
+        message = f"{self._skipped_in_a_row} steps in a row {skipped.reason}."
+        if skipped.out_of_memory:
+            hint = "`fmlaunch plan` with the same settings shows what would fit."
+            raise LaunchError(message, hint, FailureKind.GPU_MEMORY)
+        raise LaunchError(message, "Resume with a lower --lr, or from an earlier checkpoint.", FailureKind.NON_FINITE)
+
+    def _periodic_work(self) -> None:
+        step = self.state.step
+        if self.checkpointer:
+            self.checkpointer.raise_if_failed()
+        self.metrics.log_parameters_if_due(step)
+        # Evaluation comes before the save, since a resume from this step would not repeat it.
+        if self.eval_iters and step % self.eval_iters == 0:
+            self._evaluate()
+        if self.checkpointer and self.checkpointer.is_due(step):
+            self.checkpointer.save(self.state)
+        progress.report(phase=progress.TRAINING)
 
     def _evaluate(self) -> None:
-        held_out = self.data.evaluation
-        if held_out and self.evaluated_step != self.state.step:
-            progress.report(phase=progress.EVALUATING)
-            began, self.evaluated_step = time.perf_counter(), self.state.step
-            batches = evaluation_batches(self.network, held_out, self.job, self.layout.batch_size)
-            result = evaluate(self.network, batches, len(held_out.tasks))
-            self.journal.evaluation(self.state.step, result, held_out.tasks, time.perf_counter() - began)
-        elif not held_out and self.job.evaluation.eval_iters and self.evaluated_step is None:
-            self.evaluated_step = self.state.step
-            self.world.say(
-                "warning: eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share)."
-            )
+        if not self.evaluator or self._evaluated_step == self.state.step:
+            return
+        progress.report(phase=progress.EVALUATING)
+        began = time.perf_counter()
+        totals = self.evaluator.evaluate()
+        self.metrics.log_evaluation(self.state.step, totals, seconds=time.perf_counter() - began)
+        self._evaluated_step = self.state.step
 
-    def _inspect(self) -> None:
-        if self.job.logging.inspect_iters:
-            table = parameter_table(self.optimizer, self.state.step)
-            if self.world.is_main:
-                logger.log(ROUTINE, table)
+    def _report_start(self) -> None:
+        step = self.state.step
+        total = self.length.expected_steps
+        started = TrainingStarted(
+            step=step,
+            total=total,
+            lr=self.lr_schedule.peak_lr,
+            global_batch_size=self.length.rows_per_step,
+            world_size=self.model.context.world_size,
+            precision=self.scaler.precision,
+        )
+        self.metrics.log_event(started)
+        if total and step < total <= self.lr_schedule.warmup_steps:
+            logger.warning(f"all {total} steps are warm-up, so lr never peaks; lower warmup_iters.")
+        if self.eval_iters and not self.evaluator:
+            logger.warning("eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share).")
+        progress.report(step, progress.COMPILING, total=total)
+        self.metrics.log_parameters(step)
 
-    def _log_memory(self) -> None:
-        peak = max(self.world.gather(torch.cuda.max_memory_allocated()))
-        shape, job, estimate = shape_of(self.manifest.model), self.job, None
-        if shape:
-            work = Workload(
-                shape,
-                self.world.dims,
-                self.layout,
-                job.batch.max_length,
-                job.parallel,
-                self.manifest.precision,
-                self.network.offloaded,
-            )
-            estimate = estimate_memory(work).tensors
-        self.journal.event("memory", peak=peak, reserved=torch.cuda.max_memory_reserved(), estimate=estimate)
-        self.world.say(f"GPU memory for tensors: peak {size(peak)}, estimated {size(estimate) if estimate else 'not'}")
+    def _stop(self) -> None:
+        if self.checkpointer:
+            self.checkpointer.save(self.state, wait=True)
+        progress.report(phase=progress.DONE, stopped=True)
+
+    def _finish(self) -> None:
+        step = self.state.step
+        if self.checkpointer and self.checkpointer.was_finished_before(step):
+            logger.info(f"The run is already finished, at step {step}; nothing more is trained.")
+            return
+        if self.length.train_iters and step < self.length.train_iters:
+            logger.info(f"The data ran out at step {step}, before train_iters {self.length.train_iters}.")
+        if self.checkpointer:
+            self.checkpointer.save(self.state, wait=True)
+        self._evaluate()
+        # Last of all, since it marks the run as finished.
+        if self.checkpointer:
+            self.checkpointer.export_final_model()

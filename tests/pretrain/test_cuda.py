@@ -8,11 +8,12 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from launcher.hardware.gpus import _read_machine, apply_mask, detect_gpus
-from launcher.pretrain.model.attention import Documents, attend
+from launcher.pretrain.model.attention import Documents, varlen_attention
+from launcher.pretrain.trainer import Trainer
+from tests.pretrain.helpers import torchrun
 from tests.support.files import read_lines
 from tests.support.processes import fmlaunch
-from tests.support.training import as_args, losses, paths, small_flags, train, train_on_ranks, trainer
-from tests.support.training import entry_args as job
+from tests.support.training import as_args, entry_args, losses, paths, small_flags, train, trainer
 
 pytestmark = pytest.mark.cuda
 COUNT_DEVICES = """
@@ -59,7 +60,7 @@ def test_masks_are_read_as_the_cuda_runtime_reads_them():
         f"{uuid},{uuid}",
     ]:
         by_cuda = subprocess.check_output(
-            [sys.executable, "-c", COUNT_DEVICES], env=os.environ | {"CUDA_VISIBLE_DEVICES": mask}
+            [sys.executable, "-c", COUNT_DEVICES], env=os.environ | {"CUDA_VISIBLE_DEVICES": mask}, timeout=60
         )
         assert len(apply_mask(_read_machine(), mask)[0]) == int(by_cuda), mask
 
@@ -72,9 +73,8 @@ def test_the_flash_kernel_agrees_with_sdpa(window):
     )
     results = []
     for flash_bounds in (bounds.cuda(), None):
-        output = attend(None, query, key, value, documents=Documents(bounds, flash_bounds, 64), sliding_window=window)[
-            0
-        ]
+        documents = Documents(bounds, flash_bounds, 64)
+        output, _ = varlen_attention(None, query, key, value, documents=documents, sliding_window=window)
         results.append([output, *torch.autograd.grad(output.square().sum(), (query, key, value))])
     torch.testing.assert_close(*results, atol=0.15, rtol=0.05)
 
@@ -111,15 +111,13 @@ def test_a_deterministic_resume_is_exact(extra):
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch cannot reset FSDP")
 def test_a_real_out_of_memory_is_skipped():
     run, calls = trainer(model=WIDE), iter(range(100))
-    block = run.network.model.model.layers[1].mlp
+    block = run.model.hf_model.model.layers[1].mlp
     block.register_forward_pre_hook(lambda *_: None if next(calls) != 2 else torch.empty(2**45, device="cuda"))
-    run.run()
+    run.train()
     assert losses(key="skipped") == [0, 0, 1, 1, 1, 1]
 
 
-def test_an_update_waits_for_the_gpu_only_at_its_end(monkeypatch):
-    from launcher.pretrain import update
-
+def test_a_step_waits_for_the_gpu_only_at_its_end(monkeypatch):
     def forbidding_waits(*args):
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -127,8 +125,8 @@ def test_an_update_waits_for_the_gpu_only_at_its_end(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    real = update._update
-    monkeypatch.setattr(update, "_update", forbidding_waits)
+    real = Trainer.forward_backward_optimize
+    monkeypatch.setattr(Trainer, "forward_backward_optimize", forbidding_waits)
     assert len(train(model=WIDE, grad_accum=2, use_checkpoint=1)) == 6
 
 
@@ -143,6 +141,7 @@ def test_a_launch_finds_the_gpu_and_logs_its_memory():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_give_the_losses_of_one():
     common = {"precision": "fp32", "global_batch_size": 8}
-    train_on_ranks(2, job("sharded", **common), job("split", **common, tp_size=2))
+    torchrun(2, entry_args("sharded", **common, n_gpus=2))
+    torchrun(2, entry_args("split", **common, n_gpus=2, tp_size=2))
     for run in ("sharded", "split"):
         assert losses(run) == pytest.approx(train(**common), abs=1e-4)

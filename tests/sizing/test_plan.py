@@ -1,8 +1,3 @@
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -61,44 +56,6 @@ def test_parameter_counts_equal_transformers(family, extra):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_attention_heads=32, **sizes))
     assert shape_of({"model_type": family, "num_attention_heads": 32, **sizes}).parameters == model.num_parameters()
-
-
-# Model, ranks, precision, rows, length, recomputation, and any more settings.
-REAL = [
-    ("small", 1, "fp32", 4, 512, False, {}),
-    ("small", 1, "fp32", 2, 1024, True, {"grad_accum": 2}),
-    ("tied", 1, "fp32", 8, 128, False, {}),
-    ("tied", 4, "fp32", 2, 256, True, {"grad_accum": 2}),
-    ("small", 4, "fp32", 4, 256, False, {"tp_size": 2}),
-]
-FAKE = [
-    ("8b", 8, "bf16", 1, 4096, True, {}),
-    ("8b", 8, "bf16", 1, 8192, False, {}),
-    ("8b", 1024, "bf16", 2, 4096, True, {"replicas": 16}),
-    ("8b", 16, "bf16", 4, 4096, False, {"tp_size": 4}),
-    ("2.4b", 1, "bf16", 2, 2048, True, {"grad_accum": 2}),
-    ("70b", 8, "bf16", 1, 1024, False, {}),
-    ("70b", 1024, "bf16", 2, 8192, True, {"tp_size": 8}),
-]
-
-
-@pytest.mark.parametrize(
-    "cases",
-    [REAL, *(pytest.param(cases, marks=pytest.mark.slow) for cases in (FAKE[:4], FAKE[4:]))],
-    ids=["real tensors", "fake 8b", "fake 2.4b and 70b"],
-)
-def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(cases):
-    keys = ("ranks", "precision", "batch_size", "max_length", "use_checkpoint")
-    requests = [
-        {"model_config": model_file(name), "fake": cases is not REAL, **dict(zip(keys, sizes, strict=True)), **more}
-        for name, *sizes, more in cases
-    ]
-    command = [sys.executable, "-m", "tests.support.memory", write("cases.json", requests)]
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
-    results = list(map(json.loads, output.splitlines()))
-    for case, (peak, expected) in zip(cases, results, strict=True):
-        print(f"{case}: tracked {peak / 2**30:.3f} GiB, estimated {expected / peak:.1%} of that")
-    assert [expected for _, expected in results] == pytest.approx([peak for peak, _ in results], rel=0.1)
 
 
 def test_sharding_saves_what_torchtitan_reports_for_llama_8b(plan):

@@ -1,23 +1,33 @@
-"""Small trainings, in this process or several to one torchrun, with the arguments that a launch would pass."""
+"""Small trainings in this process, with the arguments that a launch would pass."""
 
+import contextlib
+import io
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
-from launcher import api
+from launcher.cli.main import invoke
 from launcher.config.trainer_args import parse_trainer_args
-from launcher.launch.command import own_program
-from launcher.runs.metrics import kept_steps
+from launcher.errors import EXIT_BAD_INPUT, InputError
+from launcher.runs.metrics import EvalMetrics, kept_steps, read_metrics
 from launcher.runs.paths import RunPaths
-from tests.support.files import ROOT, pairs, read_lines, write, write_lines
+from tests.support.files import pairs, write, write_lines
 
-MODEL = {"vocab_size": 259, "dim_model": 32, "dim_ff": 48, "dim_head": 8, "num_heads": 4, "num_kv_heads": 2} | {
+MODEL = {
+    "vocab_size": 259,
+    "dim_model": 32,
+    "dim_ff": 48,
+    "dim_head": 8,
+    "num_heads": 4,
+    "num_kv_heads": 2,
     "num_layers": 2,
     "init_std": 0.1,
 }
-FLAGS = {"tokenizer_path": "bytes", "max_length": 64, "batch_size": 4, "train_iters": 6, "lr": 1e-2} | {
+FLAGS = {
+    "tokenizer_path": "bytes",
+    "max_length": 64,
+    "batch_size": 4,
+    "train_iters": 6,
+    "lr": 1e-2,
     "warmup_iters": 2,
     "inspect_iters": 0,
     "use_checkpoint": 0,
@@ -25,7 +35,10 @@ FLAGS = {"tokenizer_path": "bytes", "max_length": 64, "batch_size": 4, "train_it
 
 
 def small_flags(run="run", model=None, **flags):
-    """Writes the model config and the data that the flags name, unless the caller names its own."""
+    """Writes the model config and the data that the flags name, unless the caller names its own.
+
+    `model` is a whole Hugging Face config, or changes to MODEL. A flag of None is left out.
+    """
     flags = FLAGS | {"model_unique": run} | flags
     if model is not None or not {"model_config", "pretrained_model"} & flags.keys():
         config = model if model and "model_type" in model else MODEL | (model or {})
@@ -42,17 +55,26 @@ def as_args(flags):
 
 
 def entry_args(run="run", model=None, **flags):
-    return api.dry_run(**small_flags(run, model, **flags)).entry_args
+    """From a dry run. What that prints is held back, so that a test hears only the trainer."""
+    args = [*as_args(small_flags(run, model, **flags)), "--dry-run", "--json"]
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        status = invoke(args)
+    if status == EXIT_BAD_INPUT:
+        raise InputError(err.getvalue())
+    assert status == 0, err.getvalue()
+    return json.loads(out.getvalue())["entry_args"]
 
 
 def trainer(run="run", model=None, **flags):
-    from launcher.pretrain.build import set_up
+    from launcher.pretrain.build import build_trainer  # Many who use this module need no torch.
 
-    return set_up(parse_trainer_args(entry_args(run, model, **flags)))
+    # A trainer that never trains leaves TensorBoard's thread behind, to write when the test's folder has been left.
+    tensorboard = ["--tensorboard", os.path.abspath(paths(run).tensorboard)]
+    return build_trainer(parse_trainer_args([*entry_args(run, model, **flags), *tensorboard]))
 
 
 def train(run="run", model=None, **flags):
-    trainer(run, model, **flags).run()
+    trainer(run, model, **flags).train()
     return losses(run)
 
 
@@ -61,43 +83,9 @@ def paths(run="run"):
 
 
 def losses(run="run", key="loss"):
+    """One figure of each step that holds."""
     return [getattr(line, key) for line in kept_steps(paths(run))]
 
 
 def evaluations(run="run"):
-    return {line["step"]: line["eval_loss"] for line in read_lines(paths(run).metrics) if "eval_loss" in line}
-
-
-def train_on_ranks(ranks, *jobs):
-    """Each job is the result of `entry_args`. They share one start-up, which is most of the cost."""
-    torchrun = [*own_program("torchrun", "torch.distributed.run"), "--standalone", "--local_addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc_per_node={ranks}", "-m", "tests.support.training", write("jobs.json", jobs)]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return done.stderr
-
-
-def _delay_shards():
-    import time
-
-    from torch.distributed.checkpoint import FileSystemWriter
-
-    write_data = FileSystemWriter.write_data
-
-    def late(self, plan, planner):
-        if "late" in str(self.path) and os.environ["RANK"] == "1":
-            time.sleep(2)
-            assert not self.path.with_name(self.path.name.rpartition("-")[2]).exists()
-        return write_data(self, plan, planner)
-
-    FileSystemWriter.write_data = late
-
-
-if __name__ == "__main__":
-    from launcher.pretrain.build import run
-
-    _delay_shards()
-    for args in json.loads(Path(sys.argv[1]).read_text()):
-        run(parse_trainer_args(args))
-    os._exit(0)
+    return {line.step: line.eval_loss for line in read_metrics(paths(run)) if isinstance(line, EvalMetrics)}

@@ -1,40 +1,45 @@
-"""The small files that make a folder of weights a model: config, generation settings and tokenizer."""
+"""The small files that make a folder of weights a Hugging Face model: config, generation settings and tokenizer."""
 
 import contextlib
 import copy
 import tempfile
 from pathlib import Path
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from launcher.config.training import Precision
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.pretrain.distributed.parallelize import DTYPES
-from launcher.pretrain.model.build import Model
+from launcher.pretrain.model.structure import DTYPES
 from launcher.storage import replacing
 
+HfFiles = dict[str, bytes]
+"""Their content, by their paths within the folder."""
 
-def model_assets(model: Model, source: str, tokenizer: Tokenizer, precision: str) -> dict[str, bytes]:
-    """Content by file name. `source` is where the model's config came from."""
+
+def make_hf_files(model: PreTrainedModel, source: str, tokenizer: Tokenizer, precision: Precision) -> HfFiles:
+    """`source` is the file, folder or hub name that the model's config came from."""
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], DTYPES[precision]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if getattr(model, "_auto_class", None):
+    config.architectures = [type(model).__name__]
+    config.dtype = DTYPES[precision]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if getattr(model, "_auto_class", None):  # The model has code of its own, which goes along.
             custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
         tokenizer.save(folder)
         generation = GenerationConfig.from_model_config(config)
         if not Path(source).is_file():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # It has none.
                 generation = GenerationConfig.from_pretrained(source)
         with contextlib.suppress(ValueError):  # Some published ones break transformers' own rules.
             generation.save_pretrained(folder)
         return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def write_assets(assets: dict[str, bytes], folder: Path) -> None:
-    for name, content in assets.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / name) as file:
+def write_hf_files(files: HfFiles, folder: Path) -> None:
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
             file.write(content)

@@ -1,37 +1,45 @@
-"""This rank's place among the others, and the few collectives that the trainer issues itself."""
+"""This rank's place among the others, and the few collectives that the trainer issues itself.
+
+The supervisor's diagnosis of a hang takes a rank whose stack ends in this file for one that only waits for another.
+"""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from launcher.config.job import TrainJob
 from launcher.config.parallel import ParallelDims
-from launcher.console import say
+from launcher.config.training import ParallelSettings
 from launcher.errors import LaunchError
 
 T = TypeVar("T")
 # Tokenising and saving take as long as they take. Telling slow from hung is the supervisor's job.
-PATIENCE = timedelta(days=30)
+CONTROL_TIMEOUT = timedelta(days=30)
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
-class World:
+class DistributedContext:
+    """With only a device, it describes a lone process that has no process group."""
+
     device: torch.device
+    dims: ParallelDims = ParallelDims()  # noqa: RUF009 (it is frozen)
     rank: int = 0
-    size: int = 1
     local_rank: int = 0
-    tp_size: int = 1
-    replicas: int = 1
     mesh: DeviceMesh | None = None
-    control: Any = None
+    control_group: ProcessGroup | None = None
     """A gloo group for small objects and long waits."""
+
+    @property
+    def world_size(self) -> int:
+        return self.dims.world_size
 
     @property
     def is_main(self) -> bool:
@@ -42,67 +50,81 @@ class World:
         return self.device.type == "cuda"
 
     @property
-    def data_ranks(self) -> int:
-        return self.size // self.tp_size
-
-    @property
-    def data_rank(self) -> int:
-        return self.rank // self.tp_size
+    def dp_rank(self) -> int:
+        return self.dims.dp_rank(self.rank)
 
     @property
     def tp_rank(self) -> int:
-        return self.rank % self.tp_size
+        return self.dims.tp_rank(self.rank)
 
     @property
-    def shards(self) -> int:
-        return self.data_ranks // self.replicas
+    def tp_mesh(self) -> DeviceMesh:
+        assert self.mesh
+        return self.mesh["tp"]
 
     @property
-    def dims(self) -> ParallelDims:
-        return ParallelDims(self.replicas, self.shards, self.tp_size)
+    def tp_group(self) -> ProcessGroup:
+        assert self.mesh
+        return self.mesh.get_group("tp")
 
-    def say(self, text: str) -> None:
-        if self.is_main:
-            say(text)
+    @property
+    def dp_mesh(self) -> DeviceMesh:
+        """What FSDP spreads a model over. With a second dimension it replicates as well as shards."""
+        assert self.mesh
+        if self.dims.dp_replicate > 1:
+            return self.mesh["dp_replicate", "dp_shard"]
+        return self.mesh["dp_shard"]
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
+    def to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def counts_to_device(self, counts: list[int]) -> Tensor:
+        """As float64, which holds them exactly. The host does not wait for the copy."""
+        return self.to_device(torch.tensor(counts, dtype=torch.float64, pin_memory=self.on_gpu))
+
+    def to_host(self, vector: Tensor) -> list[float]:
+        """Where the host waits for the GPU, and so for every collective that is queued on it."""
+        return vector.tolist()
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums `tensor` over all ranks, in place."""
+        if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def read(self, tensor: torch.Tensor) -> Any:
-        """Where the host waits for the GPU. It is here so that a hang's stacks show who is merely waiting."""
-        return tensor.tolist()
-
-    def gather(self, value: T, group: Any = None) -> list[T]:
-        """Every rank's value, on every rank."""
-        if self.size == 1:
+    def all_gather(self, value: T, group: ProcessGroup | None = None) -> list[T]:
+        """Every rank's value, on every rank. It travels pickled, by default on the control group."""
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group or self.control)
-        return values
+        values: list[T | None] = [None] * self.world_size
+        dist.all_gather_object(values, value, group or self.control_group)
+        return cast(list[T], values)
 
-    def each(self, work: Callable[[], T], takes_part: bool = True, group: Any = None) -> list[T]:
-        """The results of `work` on the ranks that take part. If one fails, all raise its error."""
-        outcome: list[Any]
+    def barrier(self) -> None:
+        self.all_gather(None)
+
+    def run_on_all(self, work: Callable[[], T], group: ProcessGroup | None = None) -> list[T]:
+        """Every rank's result of `work`, on every rank. If one raises a LaunchError, all do."""
+        outcome: T | LaunchError
         try:
-            outcome = [work()] if takes_part else []
+            outcome = work()
         except LaunchError as error:
-            outcome = [error]
-        results = [result for one in self.gather(outcome, group) for result in one]
-        for result in results:
+            outcome = error
+        results = []
+        for result in self.all_gather(outcome, group):
             if isinstance(result, LaunchError):
                 raise result
+            results.append(result)
         return results
 
-    def from_main(self, work: Callable[[], T], group: Any = None) -> T:
-        return self.each(work, self.is_main, group)[0]
-
-    def new_control_group(self) -> Any:
-        return dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+    def run_on_main(self, work: Callable[[], T], group: ProcessGroup | None = None) -> T:
+        """Rank 0's result of `work`, or its LaunchError, on every rank."""
+        results = self.run_on_all(lambda: work() if self.is_main else None, group)
+        return cast(T, results[0])
 
 
 def choose_device() -> torch.device:
+    """This rank's device, as the launcher asked for it. A GPU is made the current one."""
     wanted = os.environ.get("FMLAUNCH_DEVICE", "auto")
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -116,27 +138,30 @@ def choose_device() -> torch.device:
     return device
 
 
-def join_world(job: TrainJob, device: torch.device) -> World:
-    size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-    shards = ParallelDims.of(job.parallel, size).dp_shard
+def init_distributed(parallel: ParallelSettings) -> DistributedContext:
+    """Joins the ranks that torchrun's variables describe. Without those, this process is the only one."""
+    device = choose_device()
+    dims = ParallelDims.of(parallel, int(os.environ.get("WORLD_SIZE", 1)))
     if not dist.is_initialized():
-        # One rank needs no rendezvous, but still a group: FSDP also does mixed precision and offload.
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
-        if device.type == "cuda":
-            dist.init_process_group("nccl", timeout=COLLECTIVE_TIMEOUT, **alone)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if dims.world_size == 1:
+            # One rank needs no rendezvous, but still a group: FSDP also does mixed precision and offload.
+            dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
         else:
-            dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT, **alone)
-    # Tensor-parallel ranks are neighbours, so that they share a node's fast links.
-    names = ("replicate", "shard", "tp")
-    mesh = init_device_mesh(device.type, (job.parallel.replicas, shards, job.parallel.tp_size), mesh_dim_names=names)
-    control = World(device, rank, size).new_control_group()
-    return World(
-        device,
-        rank,
-        size,
-        int(os.environ.get("LOCAL_RANK", 0)),
-        job.parallel.tp_size,
-        job.parallel.replicas,
-        mesh,
-        control,
+            dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
+    mesh = init_device_mesh(device.type, tuple(dims.mesh_shape.values()), mesh_dim_names=tuple(dims.mesh_shape))
+    return DistributedContext(
+        device=device,
+        dims=dims,
+        rank=int(os.environ.get("RANK", 0)),
+        local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+        mesh=mesh,
+        control_group=new_control_group(dims),
     )
+
+
+def new_control_group(dims: ParallelDims) -> ProcessGroup | None:
+    """A gloo group of all ranks that never times out. Every rank has to call this. None for a lone rank."""
+    if dims.world_size == 1:
+        return None
+    return cast(ProcessGroup, dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))

@@ -1,116 +1,158 @@
-"""What rank 0 writes as it trains: metrics.jsonl, TensorBoard events, and lines or a bar on the console."""
+"""What a run says as it trains: metrics.jsonl, trainer.jsonl, TensorBoard, and lines or a bar on the console."""
 
 import logging
+import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import psutil
-import torch
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
-
-from launcher.console import ROUTINE, ProgressBar, say
-from launcher.hardware.gpu_specs import recognise_gpu
-from launcher.pretrain.distributed.context import World
-from launcher.pretrain.model.build import Model
-from launcher.pretrain.model.onednn import suits_onednn, times_transposed
-from launcher.pretrain.update import Result
+from launcher.config.job import JobPaths
+from launcher.config.training import LoggingSettings
+from launcher.console import ROUTINE, ProgressBar
+from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.metrics.memory import MemoryMonitor
+from launcher.pretrain.metrics.mfu import MfuMeter
+from launcher.pretrain.metrics.parameter_stats import parameter_table
+from launcher.pretrain.metrics.stragglers import StragglerDetector
+from launcher.pretrain.metrics.tensorboard import TensorBoardWriter
+from launcher.pretrain.metrics.totals import Totals
+from launcher.pretrain.model.structure import trained_parameters
+from launcher.runs.manifest import TrainState
+from launcher.runs.metrics import EvalMetrics, Evaluated, StepMetrics, TrainerEvent
 from launcher.runs.paths import METRICS, TRAINER_EVENTS
-from launcher.sizing.shape import training_flops
-from launcher.storage import Json, append_line
-from launcher.units import GIB, duration
+from launcher.units import GIB, duration, size
 
 logger = logging.getLogger(__name__)
 
+STEPS_TO_PEAK_MEMORY = 2
+"""By then everything that a step needs has been allocated."""
 
-class Journal:
-    def __init__(self, world: World, model: Model, log_dir: Path, tensorboard: str | None, first_step: int) -> None:
-        self.world, self.log_dir = world, log_dir
-        self.bar, self.board = ProgressBar(), None
-        if not world.is_main:
+
+@dataclass(frozen=True)
+class StepReport:
+    """A step that was applied."""
+
+    totals: Totals
+    lr: float
+    loss_scale: float
+    seconds: float
+    data_seconds: float
+    """The part of `seconds` that this rank waited for its rows."""
+
+    @property
+    def grad_norm(self) -> float:
+        return math.sqrt(self.totals.squared_grad_norm) / self.loss_scale
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.totals.tokens / self.seconds
+
+
+class MetricsLogger:
+    """Every rank calls every method, since some gather from all ranks. Only rank 0 writes."""
+
+    def __init__(
+        self,
+        model: ParallelModel,
+        settings: LoggingSettings,
+        paths: JobPaths,
+        *,
+        memory: MemoryMonitor,
+        stragglers: StragglerDetector,
+        first_step: int,
+        total_steps: int | None,
+    ) -> None:
+        self.context = model.context
+        self.settings = settings
+        self.log_dir = Path(paths.log_dir)
+        self.memory = memory
+        self.stragglers = stragglers
+        self.first_step = first_step
+        self.total_steps = total_steps
+        self._parameters = trained_parameters(model.hf_model)
+        self._bar = ProgressBar()
+        self._mfu_meter: MfuMeter | None = None
+        self._tensorboard: TensorBoardWriter | None = None
+        if self.context.is_main:
+            self.log_dir.mkdir(parents=True, exist_ok=True)
+            self._mfu_meter = MfuMeter.of(model.hf_model, self.context)
+            if paths.tensorboard:
+                self._tensorboard = TensorBoardWriter(paths.tensorboard, first_step)
+
+    def log_event(self, event: TrainerEvent) -> None:
+        if self.context.is_main:
+            event.append_to(self.log_dir / TRAINER_EVENTS)
+
+    def log_step(self, state: TrainState, report: StepReport) -> None:
+        """`state` already counts the step."""
+        if self.context.is_main:
+            self._write_step(state, report)
+        for slow in self.stragglers.record_step(state.step, report.seconds, report.data_seconds):
+            self.log_event(slow)
+            logger.warning(f"rank {slow.rank} on {slow.host} holds the others up: it {slow.reason}.")
+        if self.context.on_gpu and state.step == self.first_step + STEPS_TO_PEAK_MEMORY:
+            self._log_gpu_memory()
+
+    def log_evaluation(self, step: int, totals: Totals, seconds: float) -> None:
+        if not self.context.is_main:
             return
-        log_dir.mkdir(parents=True, exist_ok=True)
-        # purge_step hides what an earlier attempt wrote beyond its last checkpoint.
-        self.board = SummaryWriter(tensorboard, purge_step=first_step + 1, flush_secs=10) if tensorboard else None
-        config, embedding = model.config, model.get_input_embeddings().weight.numel()
-        tied = getattr(config, "tie_word_embeddings", False)
-        self._matrices = sum(p.numel() for p in model.parameters() if p.ndim > 1) - (0 if tied else embedding)
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        self._attention_width = width * getattr(config, "num_hidden_layers", 0)
-        self._peak_flops = world.size * peak_flops(world.device)
-        self._process = psutil.Process()
+        line = EvalMetrics(step=step, eval_loss=totals.loss, eval_perplexity=totals.perplexity, time=time.time())
+        line.append_to(self.log_dir / METRICS)
+        if self._tensorboard:
+            self._tensorboard.write_evaluation(line, totals.loss_by_task)
+        self.log_event(Evaluated(step=step, seconds=seconds))
+        logger.info(f"Evaluation at step {step}: loss {totals.loss:.4f}, perplexity {totals.perplexity:,.2f}")
 
-    def event(self, name: str, **details: Any) -> None:
-        if self.world.is_main:
-            append_line(self.log_dir / TRAINER_EVENTS, {"event": name, "time": time.time(), **details})
+    def log_parameters(self, step: int) -> None:
+        """The table of their statistics, unless inspect_iters turns it off."""
+        if self.settings.inspect_iters:
+            logger.log(ROUTINE, parameter_table(self._parameters, self.context, step))
 
-    def update(self, line: Json, result: Result, tasks: list[str], total: int | None, aloud: bool) -> None:
-        """`line` is the update's line of metrics.jsonl."""
-        if not self.world.is_main:
-            return
-        step, speed = line["step"], line["tokens_per_s"]
-        flops = training_flops(self._matrices, self._attention_width, result.attended / max(1, result.tokens))
-        memory = torch.cuda.max_memory_allocated() if self.world.on_gpu else self._process.memory_info().rss
-        line = line | {"mfu": speed * flops / self._peak_flops, "memory_gib": memory / GIB}
-        append_line(self.log_dir / METRICS, line)
-        tags = {"Loss/train": "loss", "Optimizer/lr": "lr", "Optimizer/grad_norm": "grad_norm"} | {
-            "Optimizer/scale": "loss_scale",
-            "Speed/tokens_per_s": "tokens_per_s",
-            "Speed/mfu": "mfu",
-            "Memory/gib": "memory_gib",
-        }
-        by_task = {f"Loss/train/{task}": loss for task, loss in result.by_task(tasks).items()}
-        self._scalars(step, {tag: line[key] for tag, key in tags.items()} | by_task)
-        summary = f"step {step}{f'/{total}' * bool(total)}  loss {line['loss']:.4f}  {speed:,.0f} tokens/s"
-        self.bar.show("training", step, total, summary)
-        if aloud and not self.bar.drawn:
-            left = f"  {duration(max(0, total - step) * line['seconds'])} left" if total else ""
-            logger.log(
-                ROUTINE,
-                f"{summary}  lr {line['lr']:.2e}  grad_norm {line['grad_norm']:.3f}  mfu {line['mfu']:.0%}{left}",
-            )
-
-    def evaluation(self, step: int, result: Result, tasks: list[str], seconds: float) -> None:
-        if not self.world.is_main:
-            return
-        line = {
-            "step": step,
-            "eval_loss": result.loss,
-            "eval_perplexity": result.perplexity,
-            "time": time.time(),
-        }
-        append_line(self.log_dir / METRICS, line)
-        by_task = {f"Loss/eval/{task}": loss for task, loss in result.by_task(tasks).items()}
-        self._scalars(step, {"Loss/eval": result.loss, "Perplexity/eval": result.perplexity} | by_task)
-        self.event("evaluated", step=step, seconds=seconds)
-        say(f"Evaluation at step {step}: loss {result.loss:.4f}, perplexity {result.perplexity:,.2f}")
+    def log_parameters_if_due(self, step: int) -> None:
+        if self.settings.inspect_iters and step % self.settings.inspect_iters == 0:
+            self.log_parameters(step)
 
     def close(self) -> None:
-        self.bar.close()
-        if self.board:
-            self.board.close()
+        self._bar.close()
+        if self._tensorboard:
+            self._tensorboard.close()
 
-    def _scalars(self, step: int, values: dict[str, float]) -> None:
-        if self.board and self.board.file_writer:
-            # One event for all of them: add_scalar would cost a small model a tenth of its step.
-            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
-            self.board.file_writer.add_summary(summary, step)
+    def _write_step(self, state: TrainState, report: StepReport) -> None:
+        assert self._mfu_meter
+        line = StepMetrics(
+            step=state.step,
+            loss=report.totals.loss,
+            lr=report.lr,
+            grad_norm=report.grad_norm,
+            tokens=state.tokens,
+            tokens_per_s=report.tokens_per_s,
+            time=time.time(),
+            seconds=report.seconds,
+            skipped=state.skipped,
+            loss_scale=report.loss_scale,
+            mfu=self._mfu_meter.mfu(report.totals, report.seconds),
+            memory_gib=self.memory.used_bytes() / GIB,
+        )
+        line.append_to(self.log_dir / METRICS)
+        if self._tensorboard:
+            self._tensorboard.write_step(line, report.totals.loss_by_task)
+        self._show_step(line)
 
+    def _show_step(self, line: StepMetrics) -> None:
+        total = self.total_steps
+        place = f"{line.step}/{total}" if total else str(line.step)
+        summary = f"step {place}  loss {line.loss:.4f}  {line.tokens_per_s:,.0f} tokens/s"
+        self._bar.show("training", line.step, total, summary)
+        is_due = line.step % self.settings.log_iters == 0 or line.step in (self.first_step + 1, total)
+        if self._bar.drawn or not is_due:
+            return
+        text = f"{summary}  lr {line.lr:.2e}  grad_norm {line.grad_norm:.3f}  mfu {line.mfu:.0%}"
+        if total:
+            text += f"  {duration(max(0, total - line.step) * line.seconds)} left"
+        logger.log(ROUTINE, text)
 
-def peak_flops(device: torch.device) -> float:
-    """The maker's figure for a GPU that is known; otherwise the best of a few matrix products."""
-    on_gpu = device.type == "cuda"
-    card = recognise_gpu(torch.cuda.get_device_name(device)) if on_gpu else None
-    if card and card.tflops:
-        return card.tflops * 1e12
-    size = 4096 if on_gpu else 512
-    matrix = torch.ones(size, size, device=device, dtype=torch.float16 if on_gpu else torch.float32)
-    product = times_transposed if suits_onednn(matrix) else torch.nn.functional.linear
-    times = []
-    for _ in range(4):
-        began = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+    def _log_gpu_memory(self) -> None:
+        event = self.memory.gpu_peak()
+        self.log_event(event)
+        estimate = f"estimated {size(event.estimate)}" if event.estimate else "not estimated"
+        logger.info(f"GPU memory for tensors: peak {size(event.peak)}, {estimate}")

@@ -3,32 +3,44 @@
 import math
 
 import torch
+from torch import Tensor, nn
 
+from launcher.config.parallel import ParallelDims
 from launcher.console import columns
-from launcher.pretrain.optim.adamw import Optimizer, copies_of, local
+from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.shards import count_copies, local_shard
 
 HEADINGS = ("name", "shape", "max", "min", "std", "mean", "grad_std", "grad_mean")
 
 
 @torch.no_grad()
-def parameter_table(optimizer: Optimizer, step: int) -> str:
-    world, rows = optimizer.world, []
-    for parameter in optimizer.parameters.values():
-        weight = local(parameter).flatten()
-        grad = weight[:0] if parameter.grad is None else local(parameter.grad).flatten()
-        ends = torch.aminmax(weight) if len(weight) else weight.new_tensor([math.inf, -math.inf])
-        sums = torch.stack([weight.sum(), weight @ weight, grad.sum(), grad @ grad])
-        rows.append(torch.cat([torch.stack(list(ends)), sums / copies_of(parameter, world) / parameter.numel()]))
-    ranks = torch.stack(world.gather(torch.stack(rows).cpu())).double()
-    figures = torch.cat([ranks[..., 1:2].amax(0), ranks[..., :1].amin(0), ranks[..., 2:].sum(0)], 1).tolist()
+def parameter_table(parameters: dict[str, nn.Parameter], context: DistributedContext, step: int) -> str:
+    """Of the whole parameters, however they are sharded. Every rank calls this."""
+    own = torch.stack([_shard_statistics(parameter, context.dims) for parameter in parameters.values()])
+    by_rank = torch.stack(context.all_gather(own.cpu())).double()  # (ranks, parameters, 6)
+    minima = by_rank[:, :, 0].amin(0).tolist()
+    maxima = by_rank[:, :, 1].amax(0).tolist()
+    moments = by_rank[:, :, 2:].sum(0).tolist()
+
     table: list[tuple[str, ...]] = [HEADINGS]
-    for (name, parameter), (high, low, mean, square, grad_mean, grad_square) in zip(
-        optimizer.parameters.items(), figures, strict=True
-    ):
-        values = (high, low, _deviation(mean, square), mean, _deviation(grad_mean, grad_square), grad_mean)
-        table.append((name, "x".join(map(str, parameter.shape)), *(f"{value:.3e}" for value in values)))
+    for index, (name, parameter) in enumerate(parameters.items()):
+        mean, mean_square, grad_mean, grad_mean_square = moments[index]
+        std = _std(mean, mean_square)
+        grad_std = _std(grad_mean, grad_mean_square)
+        figures = (maxima[index], minima[index], std, mean, grad_std, grad_mean)
+        table.append((name, "x".join(map(str, parameter.shape)), *(f"{figure:.3e}" for figure in figures)))
     return columns(table, indent=f"inspect {step}  ")
 
 
-def _deviation(mean: float, mean_square: float) -> float:
+def _shard_statistics(parameter: nn.Parameter, dims: ParallelDims) -> Tensor:
+    """(6,): the shard's min and max, and its part of the mean and mean square of the weight and of the gradient."""
+    weight = local_shard(parameter).flatten()
+    grad = weight[:0] if parameter.grad is None else local_shard(parameter.grad).flatten()
+    # A small parameter leaves some ranks an empty shard.
+    extremes = torch.stack(torch.aminmax(weight)) if len(weight) else weight.new_tensor([math.inf, -math.inf])
+    sums = torch.stack([weight.sum(), weight @ weight, grad.sum(), grad @ grad])
+    return torch.cat([extremes, sums / count_copies(parameter, dims) / parameter.numel()])
+
+
+def _std(mean: float, mean_square: float) -> float:
     return math.sqrt(max(0.0, mean_square - mean**2))

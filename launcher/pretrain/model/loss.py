@@ -4,110 +4,154 @@ Each chunk's gradients are made in the forward pass, while its logits are at han
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from launcher.pretrain.model.onednn import suits_onednn, times_transposed, weight_gradient
+from launcher.pretrain.model.onednn import onednn_linear, onednn_weight_grad, suits_onednn
 from launcher.sizing.policy import loss_chunk_tokens
+
+ChunkKernel = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
+"""From logits (tokens, vocab), targets (tokens,) and a soft cap, to the losses (tokens,) and the logits' gradient."""
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """What a model does to the product of its last hidden state and its output matrix."""
 
     scale: float = 1.0
     softcap: float | None = None
-    compiled: bool = False
 
     @classmethod
-    def of(cls, config: Any) -> "Head":
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+    def of(cls, config: PreTrainedConfig) -> "LMHead":
+        """A guess from the names that Cohere, Granite and Gemma use. The probe checks it."""
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        return cls(scale=multiplier / divisor, softcap=getattr(config, "final_logit_softcapping", None))
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """(..., width) and (vocab, width) give (..., vocab), in fp32."""
         logits = (hidden @ weight.T).float() * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
-
-    def loss(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum, which can be differentiated, and each token's own."""
-        hidden = hidden if self.scale == 1 else hidden * self.scale
-        return _ChunkedLoss.apply(hidden, weight, targets, self, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits
 
 
-def _losses_and_slopes(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its derivative by the logits. In fp32 the second takes the logits' memory."""
-    dtype, squashed, targets = logits.dtype, None, targets.unsqueeze(1)
+def chunked_cross_entropy(
+    hidden: Tensor,  # (tokens, width)
+    weight: Tensor,  # (vocab, width)
+    targets: Tensor,  # (tokens,)
+    head: LMHead,
+    compiled: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The sum of the losses, which can be differentiated once; and each token's own, (tokens,), which cannot."""
+    if head.scale != 1:
+        hidden = hidden * head.scale
+    needs_grad = torch.is_grad_enabled()
+    # Compiling a second kernel would take longer than most evaluations.
+    kernel = _compiled_losses_and_grads if compiled and needs_grad else losses_and_grads
+    total, losses = _ChunkedCrossEntropy.apply(hidden, weight, targets, head.softcap, kernel, needs_grad)  # type: ignore[no-untyped-call]
+    return total, losses
+
+
+def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+    """A ChunkKernel that spares memory: in fp32 the gradient overwrites `logits`."""
+    dtype = logits.dtype
+    targets = targets.unsqueeze(1)  # (tokens, 1)
+    tanh = None
     if softcap:
-        squashed = torch.tanh(logits.float() / softcap)
-        logits = squashed * softcap
-    below_best = logits.amax(1, keepdim=True).float() - logits.gather(1, targets).float()
+        tanh = torch.tanh(logits.float() / softcap)
+        logits = tanh * softcap
+    below_best = logits.amax(1, keepdim=True).float() - logits.gather(1, targets).float()  # (tokens, 1)
     if logits.dtype == torch.float32:
-        odds = torch.softmax(logits, 1, out=logits)
+        probs = torch.softmax(logits, 1, out=logits)  # (tokens, vocab)
     else:
-        odds = torch.softmax(logits, 1, dtype=torch.float32)
+        probs = torch.softmax(logits, 1, dtype=torch.float32)
     # By way of the likeliest token, since the target's own probability may round to zero.
-    losses = below_best - odds.amax(1, keepdim=True).log()
-    slopes = odds.scatter_(1, targets, torch.expm1(-losses))
-    if squashed is not None:
-        slopes *= 1 - squashed**2
-    return losses.squeeze(1), slopes.to(dtype)
+    losses = below_best - probs.amax(1, keepdim=True).log()  # (tokens, 1)
+    # The gradient is each probability, less 1 at the target.
+    grad_logits = probs.scatter_(1, targets, torch.expm1(-losses))
+    if tanh is not None:
+        grad_logits *= 1 - tanh**2
+    return losses.squeeze(1), grad_logits.to(dtype)
 
 
-def _fusable(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-    """The same with no in-place steps, which the compiler turns into one kernel."""
-    squashed = torch.tanh(logits.float() / (softcap or 1.0))
-    log_odds = torch.log_softmax(squashed * softcap if softcap else logits.float(), 1)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets.unsqueeze(1)
-    slopes = (log_odds.exp() - is_target.float()) * (1 - squashed**2 if softcap else 1)
-    return -log_odds.gather(1, targets.unsqueeze(1)).squeeze(1), slopes.to(logits.dtype)
+def fusable_losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+    """A ChunkKernel with no in-place steps, which the compiler turns into one GPU kernel."""
+    targets = targets.unsqueeze(1)  # (tokens, 1)
+    capped = logits.float()
+    tanh = None
+    if softcap:
+        tanh = torch.tanh(capped / softcap)
+        capped = tanh * softcap
+    log_probs = torch.log_softmax(capped, 1)  # (tokens, vocab)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets  # (tokens, vocab)
+    grad_logits = log_probs.exp() - is_target.float()
+    if tanh is not None:
+        grad_logits = grad_logits * (1 - tanh**2)
+    return -log_probs.gather(1, targets).squeeze(1), grad_logits.to(logits.dtype)
 
 
 @functools.cache
-def _fused() -> Any:
-    return torch.compile(_fusable, dynamic=False)
+def _compiled_kernel() -> ChunkKernel:
+    return torch.compile(fusable_losses_and_grads, dynamic=False)
 
 
-class _ChunkedLoss(torch.autograd.Function):
+def _compiled_losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+    # The last chunk has another length in every step.
+    torch._dynamo.maybe_mark_dynamic(logits, 0)
+    torch._dynamo.maybe_mark_dynamic(targets, 0)
+    return _compiled_kernel()(logits, targets, softcap)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        softcap: float | None,
+        kernel: ChunkKernel,
+        needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
-        chunk = loss_chunk_tokens(len(weight), hidden.is_cuda)
-        by_onednn = suits_onednn(weight)
-        product = times_transposed if by_onednn else torch.nn.functional.linear
-        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        if training:
-            ctx.dtype = weight.dtype
-            # Laid out as the products that are added to it.
-            like_weight = weight.new_empty(weight.T.shape).T if by_onednn else weight
-            for_hidden, for_weight = torch.empty_like(hidden), torch.zeros_like(like_weight, dtype=torch.float32)
-            ctx.gradients = for_hidden, for_weight
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            logits, kernel = product(hidden[rows], weight), _losses_and_slopes
-            own_targets = targets[rows]
-            if head.compiled and training:
-                kernel = _fused()
-                for tensor in (logits, own_targets):
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            losses[rows], slopes = kernel(logits, own_targets, head.softcap)
-            del logits
-            if training:
-                for_hidden[rows] = product(slopes, weight.T)
-                if by_onednn:
-                    for_weight += weight_gradient(slopes, hidden[rows])
-                elif slopes.dtype == torch.float32:
-                    for_weight.addmm_(slopes.T, hidden[rows])
+        chunk_tokens = loss_chunk_tokens(len(weight), hidden.is_cuda)
+        uses_onednn = suits_onednn(weight)
+        linear = onednn_linear if uses_onednn else torch.nn.functional.linear
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)  # (tokens,)
+        if needs_grad:
+            grad_hidden = torch.empty_like(hidden)  # (tokens, width)
+            # (vocab, width), in fp32, and laid out in memory as the products that are added to it.
+            layout = weight.new_empty(weight.T.shape).T if uses_onednn else weight
+            grad_weight = torch.zeros_like(layout, dtype=torch.float32)
+            ctx.grads = grad_hidden, grad_weight
+            ctx.weight_dtype = weight.dtype
+
+        for start in range(0, len(hidden), chunk_tokens):
+            chunk = slice(start, start + chunk_tokens)
+            logits = linear(hidden[chunk], weight)  # (chunk, vocab)
+            losses[chunk], grad_logits = kernel(logits, targets[chunk], softcap)
+            del logits  # These two are the largest tensors of a step, so each goes as soon as it can.
+            if needs_grad:
+                grad_hidden[chunk] = linear(grad_logits, weight.T)
+                if uses_onednn:
+                    grad_weight += onednn_weight_grad(grad_logits, hidden[chunk])
+                elif grad_logits.dtype == torch.float32:
+                    grad_weight.addmm_(grad_logits.T, hidden[chunk])
                 else:
-                    for_weight += slopes.T @ hidden[rows]
-            del slopes
+                    grad_weight += grad_logits.T @ hidden[chunk]
+            del grad_logits
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (for_hidden, for_weight), ctx.gradients = ctx.gradients, None
-        return for_hidden.mul_(grad), for_weight.mul_(grad).to(ctx.dtype).contiguous(), None, None, None
+    def backward(ctx: Any, grad_total: Tensor, _grad_losses: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.grads
+        ctx.grads = None  # With no other owner, autograd takes them over without a copy.
+        grad_hidden = grad_hidden.mul_(grad_total)
+        grad_weight = grad_weight.mul_(grad_total).to(ctx.weight_dtype).contiguous()
+        return grad_hidden, grad_weight, None, None, None, None

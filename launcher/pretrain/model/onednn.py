@@ -3,10 +3,14 @@
 import contextlib
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+
+
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 @functools.cache
@@ -14,7 +18,7 @@ def prefers_onednn() -> bool:
     """By the maker and not by a timing, so that a resumed run rounds as the unbroken one did."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as description:
         is_amd = "AuthenticAMD" in description.read(200)
-        return is_amd and torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        return is_amd and torch.backends.mkl.is_available() and has_onednn()
     return False
 
 
@@ -22,47 +26,56 @@ def suits_onednn(weight: Tensor) -> bool:
     return weight.device.type == "cpu" and weight.dtype == torch.float32 and prefers_onednn()
 
 
-def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = (_opaque if torch.compiler.is_compiling() else _product)(left, right, bias)
-    return product
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As nn.functional.linear, with no gradient: (..., in) and (out, in) give (..., out)."""
+    if torch.compiler.is_compiling():
+        return cast(Tensor, _linear_op(inputs, weight, bias))
+    return _linear(inputs, weight, bias)
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")  # type: ignore[no-any-return]
+def onednn_weight_grad(grad_output: Tensor, inputs: Tensor) -> Tensor:
+    """grad_output.T @ inputs: (tokens, out) and (tokens, in) give (out, in)."""
+    # oneDNN copies a transposed left operand, so the narrower one goes there.
+    if grad_output.shape[1] <= inputs.shape[1]:
+        return onednn_linear(grad_output.T, inputs.T)
+    return onednn_linear(inputs.T, grad_output.T).T
 
 
-# The compiler's own lowering of that operator takes only frozen weights.
-_opaque = torch.library.custom_op("fmlaunch::product", _product, mutates_args=())
-_opaque.register_fake(lambda left, right, _: left.new_empty(*left.shape[:-1], len(right)))
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], ""))
 
 
-def weight_gradient(slopes: Tensor, inputs: Tensor) -> Tensor:
-    """slopes.T @ inputs. oneDNN copies a transposed left operand, so the narrower one goes there."""
-    if slopes.shape[1] <= inputs.shape[1]:
-        return times_transposed(slopes.T, inputs.T)
-    return times_transposed(inputs.T, slopes.T).T
+# The compiler's own lowering of that operator takes only frozen weights, so it is hidden in one of ours.
+_linear_op = torch.library.custom_op("fmlaunch::product", _linear, mutates_args=())
+_linear_op.register_fake(lambda inputs, weight, _: inputs.new_empty(*inputs.shape[:-1], len(weight)))
 
 
-class _Linear(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        return times_transposed(inputs, weight, bias)
+        return onednn_linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs, weight = ctx.saved_tensors
-        flat = slopes.reshape(-1, slopes.shape[-1])
-        for_weight = weight_gradient(flat, inputs.reshape(-1, inputs.shape[-1])).contiguous()
-        return times_transposed(slopes, weight.T), for_weight, flat.sum(0) if ctx.needs_input_grad[2] else None
+        flat_grad = grad_output.reshape(-1, grad_output.shape[-1])  # (tokens, out)
+        flat_inputs = inputs.reshape(-1, inputs.shape[-1])  # (tokens, in)
+        grad_weight = onednn_weight_grad(flat_grad, flat_inputs).contiguous()
+        grad_inputs = onednn_linear(grad_output, weight.T)
+        grad_bias = flat_grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad_inputs, grad_weight, grad_bias
 
 
-class FastLinear(nn.Linear):
+class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _Linear.apply(input, self.weight, self.bias)  # type: ignore[no-any-return, no-untyped-call]
+        return cast(Tensor, _LinearFunction.apply(input, self.weight, self.bias))  # type: ignore[no-untyped-call]
 
 
-def use_onednn(block: nn.Module) -> None:
+def apply_onednn(block: nn.Module) -> None:
+    """Makes the block's linear layers use oneDNN, if that suits this machine and their weights."""
     for module in block.modules():
         if type(module) is nn.Linear and suits_onednn(module.weight):
-            module.__class__ = FastLinear
+            # A new module in its place would lose its hooks, and FSDP would go on filling the old one. torch's own
+            # fully_shard and parametrize change a module's class in the same way.
+            module.__class__ = OneDnnLinear

@@ -1,65 +1,145 @@
-"""Finding out, by trying, how this model can be trained. Packed documents leak silently in some."""
+"""Finding out, by trying, how a model can be trained. Packed documents leak silently in some."""
 
 import inspect
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher.config.model import CAUSAL_ONLY
 from launcher.data.sampling.mixture import Batch
+from launcher.data.tokenizers.encode import Tokens
 from launcher.errors import InputError
-from launcher.pretrain.model.build import Model
-from launcher.pretrain.model.loss import Head
-from launcher.pretrain.network import Isolation, Network
+from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.model.attention import VARLEN_ATTENTION, own_attention, set_attention
+from launcher.pretrain.model.inputs import Collator
+from launcher.pretrain.model.loss import LMHead
+from launcher.pretrain.model.traits import Isolation, ModelTraits
 
-LENGTH = 8
+DOCUMENT_LENGTH = 8
+FIRST_ORDINARY_ID = 3
+"""Lower ids are often special, such as padding."""
 
 
 @torch.no_grad()
-def probe(network: Network, full_precision: bool) -> None:
-    """Sets the fastest isolation that holds, and the chunked loss if it gives the model's own logits."""
-    config, length = network.model.config, min(LENGTH, network.max_length // 2)
-    vocabulary = network.model.get_input_embeddings().num_embeddings
-    first, second, other = np.random.default_rng(0).integers(3, vocabulary, (3, length + 1), np.uint32)
-    half = length // 2
-    other[:half] = first[:half]
-    # Equal shapes round alike, but for experts, whose batches depend on every token.
-    has_experts = any("expert" in key and value for key, value in vars(config).items())
-    # In 16 bits a deep, untrained model magnifies rounding until two kernels barely agree.
-    unchanged, close = (1e-5, 1e-2) if full_precision else (3e-2 if has_experts else 1e-3, math.inf)
+def probe(model: ParallelModel, max_length: int, flash: bool, in_fp32: bool) -> ModelTraits:
+    """The fastest isolation that holds, and the chunked loss if it gives the model's own logits.
 
-    def holds(one: Tensor, another: Tensor | None, tolerance: float) -> bool:
-        # Written so that NaN holds: weights that are not finite get a plainer message from the first update.
-        verdict = another is not None and not (one - another).norm() > tolerance * (one - one.mean()).norm()
-        return all(network.world.gather(verdict))
+    Every rank calls this, and gets the same answer. Raises InputError for a model that is not causal.
+    """
+    trials = _Trials(model, max_length, flash, _tolerances(model.hf_model.config, in_fp32))
+    model.root.eval()
+    if not trials.is_causal():
+        model_type = model.hf_model.config.model_type
+        raise InputError(f"This {model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY)
+    lm_head = trials.matching_lm_head()
+    isolation = next(filter(trials.isolates, packing_candidates(model.hf_model)), Isolation.UNPACKED)
 
-    def logits(*documents: np.typing.NDArray[np.uint32]) -> tuple[Tensor, Tensor | None]:
-        return network(network.prepare(Batch.of([(0, list(documents))])), logits_only=True)  # type: ignore[no-any-return]
-
-    def isolates(isolation: Isolation) -> bool:
-        network.isolate(isolation)
-        packed, changed = (logits(before, second)[0][length : 2 * length] for before in (first, other))
-        return holds(packed, changed, unchanged) and holds(alone, packed, close)
-
-    network.eval()
-    network.isolate(Isolation.UNPACKED)
-    alone, by_our_head = logits(second)
-    if not holds(logits(first)[0][:half], logits(other)[0][:half], unchanged):
-        raise InputError(f"This {config.model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY)
-    network.isolate(next(filter(isolates, _candidates(network.model)), Isolation.UNPACKED))
-    network.head = Head.of(config) if holds(alone, by_our_head, 1e-4 if full_precision else 2e-2) else None
-    network.train()
+    set_attention(model.hf_model, trials.own_attention)
+    model.root.train()
+    model.reshard()
+    return ModelTraits(isolation=isolation, lm_head=lm_head, own_attention=trials.own_attention)
 
 
-def _candidates(model: Model) -> list[Isolation]:
+def packing_candidates(model: PreTrainedModel) -> list[Isolation]:
+    """The ways to pack documents that are worth a try, the fastest first."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return []
     # A model that runs on flash attention needs no mask tensor, and hands its window to the kernel.
-    swappable = getattr(model, "_supports_attention_backend", False) and getattr(model, "_supports_flash_attn", False)
-    kinds = set(getattr(model.config, "layer_types", None) or ())
-    ordinary = kinds <= {"full_attention", "sliding_attention"} and not any(
-        "sinks" in n for n, _ in model.named_parameters()
-    )
-    return [Isolation.OURS] * (swappable and ordinary) + [Isolation.POSITIONS]
+    can_swap = getattr(model, "_supports_attention_backend", False) and getattr(model, "_supports_flash_attn", False)
+    layer_types = set(getattr(model.config, "layer_types", None) or ())
+    has_sinks = any("sinks" in name for name, _ in model.named_parameters())
+    if can_swap and layer_types <= {"full_attention", "sliding_attention"} and not has_sinks:
+        return [Isolation.VARLEN, Isolation.POSITION_IDS]
+    return [Isolation.POSITION_IDS]
+
+
+@dataclass(frozen=True)
+class _Tolerances:
+    """How far two sets of logits may differ, as a share of their spread."""
+
+    same_kernels: float
+    other_attention: float
+    other_head: float
+
+
+def _tolerances(config: PreTrainedConfig, in_fp32: bool) -> _Tolerances:
+    if in_fp32:
+        return _Tolerances(same_kernels=1e-5, other_attention=1e-2, other_head=1e-4)
+    # Equal shapes round alike, but for experts, whose batches depend on every token.
+    has_experts = any("expert" in key and value for key, value in vars(config).items())
+    # In 16 bits a deep, untrained model magnifies rounding until two attention kernels barely agree.
+    return _Tolerances(same_kernels=3e-2 if has_experts else 1e-3, other_attention=math.inf, other_head=2e-2)
+
+
+class _Trials:
+    """Forward passes on three short documents of random tokens."""
+
+    def __init__(self, model: ParallelModel, max_length: int, flash: bool, tolerances: _Tolerances) -> None:
+        self.model = model
+        self.max_length = max_length
+        self.flash = flash
+        self.tolerances = tolerances
+        self.own_attention = own_attention(model.hf_model)
+        self.length = min(DOCUMENT_LENGTH, max_length // 2)
+        vocabulary = model.hf_model.get_input_embeddings().num_embeddings
+        # A document's last token is only a target.
+        documents = np.random.default_rng(0).integers(FIRST_ORDINARY_ID, vocabulary, (3, self.length + 1), np.uint32)
+        self.first, self.second, self.altered_first = documents
+        self.common_length = self.length // 2
+        self.altered_first[: self.common_length] = self.first[: self.common_length]
+
+    def is_causal(self) -> bool:
+        """Whether the start of a document is blind to a change in its end."""
+        original = self._logits(Isolation.UNPACKED, self.first)[: self.common_length]
+        altered = self._logits(Isolation.UNPACKED, self.altered_first)[: self.common_length]
+        return self._agree(original, altered, self.tolerances.same_kernels)
+
+    def isolates(self, isolation: Isolation) -> bool:
+        """Whether a packed document is blind to the one before it, and has the logits that it has alone."""
+        second_document = slice(self.length, 2 * self.length)
+        packed = self._logits(isolation, self.first, self.second)[second_document]
+        after_altered = self._logits(isolation, self.altered_first, self.second)[second_document]
+        if not self._agree(packed, after_altered, self.tolerances.same_kernels):
+            return False
+        alone = self._logits(Isolation.UNPACKED, self.second)
+        return self._agree(alone, packed, self.tolerances.other_attention)
+
+    def matching_lm_head(self) -> LMHead | None:
+        """Our head, if it makes the model's own logits of the model's last hidden state."""
+        hf_model = self.model.hf_model
+        head = LMHead.of(hf_model.config)
+
+        def both_logits() -> tuple[Tensor, Tensor | None]:
+            hidden: list[Tensor] = []  # Each (1, length, width).
+            with hf_model.base_model.register_forward_hook(lambda _module, _args, output: hidden.append(output[0])):
+                own = self._forward(Isolation.UNPACKED, self.second)
+            layer = hf_model.get_output_embeddings()
+            if type(layer) is not nn.Linear or layer.bias is not None or len(hidden) != 1:
+                return own, None
+            if (layer.in_features, layer.out_features) != (hidden[0].shape[-1], own.shape[-1]):
+                return own, None
+            return own, head.logits(hidden[0], layer.weight).flatten(0, 1)
+
+        own, ours = self.model.run(both_logits)
+        return head if ours is not None and self._agree(own, ours, self.tolerances.other_head) else None
+
+    def _logits(self, isolation: Isolation, *documents: Tokens) -> Tensor:
+        """(positions, vocab), for one row of `documents`."""
+        return self.model.run(lambda: self._forward(isolation, *documents))
+
+    def _forward(self, isolation: Isolation, *documents: Tokens) -> Tensor:
+        hf_model = self.model.hf_model
+        set_attention(hf_model, VARLEN_ATTENTION if isolation is Isolation.VARLEN else self.own_attention)
+        collator = Collator(self.model.context, isolation, self.max_length, self.flash)
+        batch = collator.collate(Batch.of([(0, list(documents))]))
+        logits: Tensor = hf_model(**collator.model_kwargs(batch)).logits
+        return logits.float().flatten(0, 1)
+
+    def _agree(self, logits: Tensor, others: Tensor, tolerance: float) -> bool:
+        """On every rank. NaN agrees: weights that are not finite get a plainer message from the first step."""
+        differ = bool((logits - others).norm() > tolerance * (logits - logits.mean()).norm())
+        return not any(self.model.context.all_gather(differ))

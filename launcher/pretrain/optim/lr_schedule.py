@@ -1,54 +1,83 @@
-"""Learning-rate schedules, as factors of the peak rate."""
+"""Learning-rate schedules. Those that the old trainer has give its values."""
 
 import math
 from dataclasses import dataclass
 
-from launcher.config.job import TrainJob
+from launcher.config.training import ScheduleSettings
 
-OLD_FLOOR = 0.1
+DEFAULT_FLOORS = {"cosine": 0.1, "warmupstabledrop": 0.1}
+"""The old trainer's. The other schedules decay to 0."""
 
 
 @dataclass(frozen=True)
-class Schedule:
-    job: TrainJob
-    total: int
-    start: int = 0
+class LRSchedule:
+    settings: ScheduleSettings
+    peak_lr: float
+    """The setting `lr`, or what `auto` came to."""
+    total_steps: int
+    rewarm_from: int = 0
     """The step from which resume_no_optimze warms up again."""
 
     @property
-    def warmup(self) -> int:
-        return self._updates(self.job.schedule.warmup_iters)
+    def warmup_steps(self) -> int:
+        return self._as_steps(self.settings.warmup_iters)
 
-    def __call__(self, done: int) -> float:
-        """The factor of the update that follows `done` updates."""
-        job, name = self.job, self.job.schedule.lr_scheduler
-        warmup, drop = self.warmup, self._updates(job.schedule.drop_iters)
-        default_floor = OLD_FLOOR if name in ("cosine", "warmupstabledrop") else 0.0
-        floor = default_floor if job.schedule.lr_floor is None else job.schedule.lr_floor
+    def lr_after(self, steps_done: int) -> float:
+        """The rate of the step that follows `steps_done` steps."""
+        return self.peak_lr * self._multiplier(steps_done)
+
+    def _multiplier(self, steps_done: int) -> float:
+        name = self.settings.lr_scheduler
         if name == "noam":
-            rising = (done + 1) * max(1, warmup) ** -1.5
-            return float(min(rising, max(floor, (done + 1) ** -0.5)))
-        if (
-            name.startswith("warmupstable")
-            and done < self.start + job.schedule.resume_no_optimze
-            and job.schedule.resume_no_optimze
-        ):
-            return (done - self.start) / job.schedule.resume_no_optimze
-        if done < warmup:
-            return done / warmup
-        elapsed = min(1.0, (done - warmup) / max(1, self.total - warmup))
+            return self._noam(steps_done + 1)
+        rewarm_steps = self.settings.resume_no_optimze if name in ("warmupstabledrop", "warmupstableexp") else 0
+        if rewarm_steps and steps_done < self.rewarm_from + rewarm_steps:
+            return (steps_done - self.rewarm_from) / rewarm_steps
+        if steps_done < self.warmup_steps:
+            return steps_done / self.warmup_steps
         if name == "warmupstableexp":
-            decaying = drop > 0 and done > job.schedule.drop_begin
-            return (
-                max(floor, math.pow(job.schedule.drop_rate, (done - job.schedule.drop_begin) / drop))
-                if decaying
-                else 1.0
-            )
-        if name == "warmupstabledrop":
-            left = 1.0 if done <= self.total - max(0, drop) else max(0, self.total - done) / max(1, drop)
-        else:
-            left = {"cosine": (1 + math.cos(math.pi * elapsed)) / 2, "linear": 1 - elapsed, "constant": 1.0}[name]
-        return floor + (1 - floor) * left
+            return self._exponential(steps_done)
 
-    def _updates(self, value: float) -> int:
-        return math.floor(value * self.total) if 0 < value < 1 else int(value)
+        elapsed = min(1.0, (steps_done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
+        match name:  # How far above the floor it is, from 1 to 0.
+            case "cosine":
+                height = (1 + math.cos(math.pi * elapsed)) / 2
+            case "linear":
+                height = 1 - elapsed
+            case "constant":
+                height = 1.0
+            case "warmupstabledrop":
+                height = self._final_drop(steps_done)
+        return self._floor + (1 - self._floor) * height
+
+    def _noam(self, step: int) -> float:
+        rising = step * math.pow(max(1, self.warmup_steps), -1.5)
+        falling = math.pow(step, -0.5)
+        return min(rising, max(self._floor, falling))
+
+    def _exponential(self, steps_done: int) -> float:
+        steps_decayed = steps_done - self.settings.drop_begin
+        if self._drop_steps <= 0 or steps_decayed <= 0:
+            return 1.0
+        return max(self._floor, math.pow(self.settings.drop_rate, steps_decayed / self._drop_steps))
+
+    def _final_drop(self, steps_done: int) -> float:
+        steps_left = self.total_steps - steps_done
+        if steps_left >= max(0, self._drop_steps):
+            return 1.0
+        return max(0, steps_left) / max(1, self._drop_steps)
+
+    @property
+    def _drop_steps(self) -> int:
+        return self._as_steps(self.settings.drop_iters)
+
+    @property
+    def _floor(self) -> float:
+        if self.settings.lr_floor is None:
+            return DEFAULT_FLOORS.get(self.settings.lr_scheduler, 0.0)
+        return self.settings.lr_floor
+
+    def _as_steps(self, steps_or_share: float) -> int:
+        if 0 < steps_or_share < 1:
+            return math.floor(steps_or_share * self.total_steps)
+        return int(steps_or_share)

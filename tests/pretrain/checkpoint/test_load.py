@@ -1,13 +1,14 @@
+"""Resuming, and the other starting points."""
+
 import os
-import resource
 import shutil
-import signal
 
 import pytest
 
-from launcher import progress
-from launcher.errors import InputError, LaunchError
-from launcher.runs.checkpoints import list_checkpoints
+from launcher.config.trainer_args import parse_trainer_args
+from launcher.errors import InputError
+from launcher.pretrain.build import build_trainer
+from tests.pretrain.helpers import steps_kept, stop_after
 from tests.support.files import FIXTURES, pairs, read_lines, write_lines
 from tests.support.training import losses, paths, train, trainer
 
@@ -16,19 +17,8 @@ FORMAT_1_LOSSES = [5.692572, 5.449905, 5.304503, 5.149392]
 DROPOUT = {"dropout_p": 0.1}
 
 
-def steps_kept(run="run"):
-    return [checkpoint.step for checkpoint in list_checkpoints(paths(run).checkpoints)]
-
-
 def steps_logged(run="run"):
     return [line["step"] for line in read_lines(paths(run).metrics)]
-
-
-def stop_after(step, monkeypatch, **flags):
-    run = trainer(**flags)
-    with monkeypatch.context() as patch:
-        patch.setattr(progress, "stop_requested", lambda: run.state.step + 1 == step)
-        run.run()
 
 
 @pytest.mark.parametrize(
@@ -64,14 +54,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, capfd):
     assert (paths().checkpoints / "6.replaced-1").is_dir()
 
 
-def test_pruning_goes_by_the_order_of_saves_and_not_by_file_times(monkeypatch):
-    stop_after(8, monkeypatch, save_iters=2, train_iters=10)
-    for path in paths().checkpoints.glob("**/*"):
-        os.utime(path, (1e9, 1e9))
-    train(save_iters=2, train_iters=10, save_total_limit=2)
-    assert steps_kept() == [10, 8]
-
-
 def test_after_a_rollback_the_lower_step_is_the_latest(monkeypatch):
     train(save_iters=1, train_iters=7)
     rollback = {"resume": paths().checkpoints / "1", "save_total_limit": 1, "train_iters": 7, "lr": 1e-3}
@@ -95,38 +77,10 @@ def test_resume_ckpt_has_the_wrappers_meaning():
     source = paths().checkpoints / "3"
     weights_only = trainer("a", resume_ckpt=source, load_grad=True)
     assert (weights_only.state.step, weights_only.state.rows) == (0, 0)
-    assert not any(moment.any() for moment in weights_only.optimizer.first.values())
+    assert not any(moment.any() for moment in weights_only.optimizer.exp_avg.values())
     with_step = trainer("b", resume_ckpt=source, only_load_model=0)
     assert (with_step.state.step, with_step.state.rows, with_step.state.adam_step) == (3, 0, 0)
     assert train("c", resume_ckpt=source, only_load_model=0, load_grad=True, load_dataloader_ckpt=1) == unbroken[3:]
-
-
-def test_dying_in_a_background_save_leaves_the_earlier_step(monkeypatch):
-    flags = {"save_iters": 2, "save_total_limit": 1, "async_save": True}
-    stop_after(2, monkeypatch, **flags)
-    with monkeypatch.context() as patch:
-        patch.setattr("launcher.storage.write_json", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            train(**flags)
-    assert steps_kept() == [2]
-    assert train(**flags) == train("unbroken")
-    assert sorted(path.name for path in paths().checkpoints.iterdir()) == ["6", "final"]
-
-
-@pytest.mark.parametrize("in_background", [False, True])
-def test_a_full_disk_fails_the_save_and_harms_no_earlier_one(in_background, monkeypatch):
-    stop_after(2, monkeypatch)
-    run = trainer(save_iters=2, save_total_limit=1, async_save=in_background)
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-    try:
-        with pytest.raises(LaunchError, match="the disk is full"):
-            run.run()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    assert [path.name for path in paths().checkpoints.iterdir()] == ["2"]
-    assert train() == train("unbroken")
 
 
 def test_changed_data_is_refused_but_copied_data_is_not():
@@ -156,24 +110,11 @@ def test_a_finished_run_trains_no_further_unless_it_grew(capfd):
     assert steps_logged() == list(range(1, 8))
 
 
-def test_without_stop_when_end_training_goes_on(monkeypatch):
-    stop_after(9, monkeypatch, stop_when_end=0)
-    assert len(losses()) == 9
-
-
 def test_the_files_of_format_1_still_open(fm):
     shutil.copytree(FIXTURES / "format-1", ".", dirs_exist_ok=True)
     status = fm("status", "old", "--json").json
     assert (status["state"], status["step"], status["checkpoints"][0]["damage"]) == ("finished", 2, None)
     plan = fm("resume", "old", "--train_iters", 4, "--dry-run", "--json").json
     assert "Resuming from step 2" in plan["start"]
-
-    from launcher.config.trainer_args import parse_trainer_args
-    from launcher.data.cache.index import SourceRows, whole_summary
-    from launcher.pretrain.build import run
-
-    (index,) = (path.with_suffix("") for path in paths().logs.parents[2].glob("cache/v1/rows/*.json"))
-    stored_row = SourceRows("old", index, whole_summary(index)).read(0)
-    assert [bytes((tokens[1:-1] - 3).tolist()) for tokens in stored_row] == [b"a stored row"]
-    run(parse_trainer_args(plan["entry_args"]))
+    build_trainer(parse_trainer_args(plan["entry_args"])).train()
     assert losses("old") == pytest.approx(FORMAT_1_LOSSES, abs=1e-5)

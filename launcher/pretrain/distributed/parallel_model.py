@@ -1,0 +1,77 @@
+"""A model as the trainer holds it: under one root module, which FSDP may have sharded."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+
+from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.model.structure import trained_parameters
+from launcher.sizing.policy import defers_reduction
+
+T = TypeVar("T")
+
+
+class RootModule(nn.Module):
+    """FSDP's root. It owns the parameters outside the blocks: the embedding, the last norm and the head.
+
+    FSDP gathers those only for a call of the root. The chunked loss uses the head's matrix without calling the
+    model, so the root cannot be the model itself: it runs any function of the model.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+@dataclass(frozen=True)
+class ParallelModel:
+    """Hides whether FSDP is in use. It is not for one rank in fp32 without offload, nor in the tools."""
+
+    root: RootModule
+    context: DistributedContext
+
+    @property
+    def hf_model(self) -> PreTrainedModel:
+        """The transformers model. Call it, or compute with its parameters, only within `run`."""
+        return self.root.model
+
+    def run(self, compute: Callable[[], T]) -> T:
+        """A forward pass. The tensors that `compute` returns can be differentiated."""
+        return cast(T, self.root(compute))
+
+    def reshard(self) -> None:
+        """Needed after a forward pass with no backward pass, which leaves the root's parameters gathered."""
+        if isinstance(self.root, FSDPModule):
+            self.root.reshard()
+
+    def set_gradient_sync(self, is_last_micro_batch: bool) -> None:
+        """Puts off, until a step's last micro-batch, whichever reduction of the gradients memory allows."""
+        if not isinstance(self.root, FSDPModule):
+            return
+        if defers_reduction(self._trained_parameter_count, self.context.dims):
+            self.root.set_requires_gradient_sync(is_last_micro_batch)
+        elif self.context.dims.dp_replicate > 1:
+            self.root.set_requires_all_reduce(is_last_micro_batch)
+
+    @functools.cached_property
+    def _trained_parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in trained_parameters(self.hf_model).values())
+
+    @property
+    def can_abandon_step(self) -> bool:
+        """Whether training can go on after an exception in the middle of a step."""
+        if self.context.world_size > 1:
+            return False  # The others are already waiting in a collective that this rank will never reach.
+        return not isinstance(self.root, FSDPModule) or hasattr(self.root, "reset_iter_state")
+
+    def abandon_step(self) -> None:
+        if isinstance(self.root, FSDPModule):
+            self.root.reset_iter_state()

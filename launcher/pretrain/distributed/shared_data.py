@@ -1,0 +1,31 @@
+"""Preparing a run's data once per node, for all of its ranks."""
+
+from launcher import progress
+from launcher.console import ProgressBar
+from launcher.data.prepare import DataConfig, RunData, prepare_data
+from launcher.data.tokenizers.base import Tokenizer
+from launcher.errors import InputError
+from launcher.pretrain.distributed.context import DistributedContext
+
+
+def prepare_shared_data(config: DataConfig, tokenizer: Tokenizer, context: DistributedContext) -> RunData:
+    """Every rank calls this. The first of each node tokenises, on all of its cores; the rest then read the cache."""
+    bar = ProgressBar(plain=context.is_main)
+
+    def show(share: float) -> None:
+        progress.report(phase=progress.PREPARING, prepared=share)
+        bar.show("preparing", share, 1)
+
+    data = None
+    if context.local_rank == 0:
+        try:
+            data = prepare_data(config, tokenizer, show)
+        finally:
+            bar.close()
+    context.barrier()
+    if data is None:
+        data = prepare_data(config, tokenizer, show)
+    if len(set(context.all_gather(data.fingerprint))) > 1:
+        raise InputError("The nodes read different data under the same paths.", "Put the data on a shared file system.")
+    progress.report(phase=progress.STARTING)
+    return data

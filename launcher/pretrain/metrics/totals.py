@@ -1,0 +1,105 @@
+"""What a step or an evaluation adds up over its micro-batches and over all ranks."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from launcher import progress
+from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.tensor_parallel import tp_share
+from launcher.pretrain.model.inputs import MicroBatch
+
+LARGEST_EXPONENT = 700
+"""math.exp overflows a little above it."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Over all ranks, and the same on each."""
+
+    tasks: list[str]
+    task_losses: list[float]
+    """The sum of each task's targets' losses."""
+    task_targets: list[float]
+    tokens: int
+    attention_pairs: int
+    squared_grad_norm: float
+    """Of the gradients as the backward passes left them: scaled, and not clipped."""
+    stop_requested: bool
+    """Whether any rank was asked to stop."""
+
+    @property
+    def targets(self) -> int:
+        return int(sum(self.task_targets))
+
+    @property
+    def loss(self) -> float:
+        """The mean over all targets."""
+        return sum(self.task_losses) / max(1, self.targets)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, LARGEST_EXPONENT))
+
+    @property
+    def loss_by_task(self) -> dict[str, float]:
+        """Without the tasks that had no target."""
+        figures = zip(self.tasks, self.task_losses, self.task_targets, strict=True)
+        return {task: loss / targets for task, loss, targets in figures if targets}
+
+
+@dataclass(frozen=True)
+class PendingTotals:
+    """Totals that are still on the device, where the optimizer can use them without the host's waiting."""
+
+    context: DistributedContext
+    tasks: list[str]
+    vector: Tensor
+    """(2 * tasks + 4,), in the order in which `wait` takes it apart."""
+
+    @property
+    def squared_grad_norm(self) -> Tensor:
+        return self.vector[-1]
+
+    def wait(self) -> Totals:
+        *by_task, tokens, attention_pairs, stop_votes, squared_grad_norm = self.context.to_host(self.vector)
+        return Totals(
+            tasks=self.tasks,
+            task_losses=by_task[: len(self.tasks)],
+            task_targets=by_task[len(self.tasks) :],
+            tokens=int(tokens),
+            attention_pairs=int(attention_pairs),
+            squared_grad_norm=squared_grad_norm,
+            stop_requested=stop_votes > 0,
+        )
+
+
+class Accumulator:
+    """This rank's sums. They stay on the device, and then cross the ranks in a single collective."""
+
+    def __init__(self, context: DistributedContext, tasks: list[str]) -> None:
+        self.context = context
+        self.tasks = tasks
+        self._by_task = torch.zeros(2, len(tasks), dtype=torch.float64, device=context.device)  # Losses; targets.
+        self._tokens = 0
+        self._attention_pairs = 0
+
+    def add(self, batch: MicroBatch, losses: Tensor) -> None:
+        """`losses` are those of this rank's share of the batch's targets."""
+        target_tasks = tp_share(self.context.to_device(batch.target_tasks), self.context)  # (targets,)
+        task_numbers = torch.arange(len(self.tasks), device=target_tasks.device)
+        is_of_task = target_tasks == task_numbers.unsqueeze(1)  # (tasks, targets)
+        self._by_task += torch.stack([(is_of_task * losses.double()).sum(1), is_of_task.sum(1)])
+        if self.context.tp_rank == 0:  # The others see the same rows.
+            self._tokens += batch.tokens
+            self._attention_pairs += batch.attention_pairs
+
+    def all_reduce(self, squared_grad_norm: Tensor | None = None) -> PendingTotals:
+        """Every rank calls this. Its part of the gradient's norm, and its vote on stopping, travel along."""
+        if squared_grad_norm is None:
+            squared_grad_norm = self._by_task.new_zeros(())
+        counts = self.context.counts_to_device([self._tokens, self._attention_pairs, progress.stop_requested()])
+        vector = torch.cat([self._by_task.flatten(), counts, squared_grad_norm.reshape(1)])
+        return PendingTotals(self.context, self.tasks, self.context.all_reduce(vector))

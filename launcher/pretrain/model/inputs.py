@@ -1,0 +1,124 @@
+"""From rows of tokens to the tensors that a model takes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from launcher.data.sampling.mixture import IGNORED, Batch
+from launcher.data.sampling.shuffle import positions_within
+from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.model.attention import Documents
+from launcher.pretrain.model.traits import Isolation
+
+PAD_TO_MULTIPLE_OF = 32
+"""Tokens. Fewer shapes mean fewer kernels to choose or build."""
+OLDEST_FLASH_GPU = (8, 0)
+"""Ampere's compute capability."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """What one rank puts through the model at once. It is on the host, and pinned if a GPU is to read it."""
+
+    input_ids: Tensor
+    """(rows, length), padded with 0. Under Isolation.VARLEN all rows are laid end to end as one."""
+    position_ids: Tensor
+    """(rows, length). They restart with each document."""
+    cu_seqlens: Tensor
+    """(documents + 1,): the documents' bounds under Isolation.VARLEN, where padding counts as further documents."""
+    target_indices: Tensor
+    """(targets,): which of the flattened positions have a target."""
+    targets: Tensor
+    """(targets,): the token that follows each of those."""
+    target_tasks: Tensor
+    """(targets,): the number of the task that each comes from."""
+    tokens: int
+    """Without padding."""
+    attention_pairs: int
+    """The sum of the squares of the documents' lengths."""
+
+
+@dataclass(frozen=True)
+class Collator:
+    context: DistributedContext
+    isolation: Isolation
+    max_length: int
+    flash: bool
+    """Whether attention may use the flash kernel."""
+    fixed_rows: int | None = None
+    """Pads every batch to this many full rows, so that compiled code sees one shape."""
+
+    def collate(self, batch: Batch) -> MicroBatch:
+        """Host-side work, for the loader's threads. A rank with no rows still takes part, on padding alone."""
+        tokens = len(batch.inputs)
+        row_lengths = np.array(batch.row_lengths, np.int64)
+        rows, length = self._padded_shape(batch)
+        # Where each real token goes among the flattened positions.
+        if self.isolation is Isolation.VARLEN:
+            indices = np.arange(tokens)
+        else:
+            row_starts = np.arange(len(row_lengths)) * length
+            indices = np.repeat(row_starts, row_lengths) + positions_within(row_lengths)
+
+        input_ids = np.zeros(rows * length, np.int64)
+        input_ids[indices] = batch.inputs
+        position_ids = np.zeros(rows * length, np.int64)
+        position_ids[indices] = batch.positions
+        has_target = batch.targets != IGNORED
+        token_tasks = np.repeat(np.array(batch.row_tasks, np.int64), row_lengths)
+        return MicroBatch(
+            input_ids=self._host_tensor(input_ids.reshape(rows, length)),
+            position_ids=self._host_tensor(position_ids.reshape(rows, length)),
+            cu_seqlens=self._host_tensor(self._cu_seqlens(batch.document_lengths, rows * length)),
+            target_indices=self._host_tensor(indices[has_target]),
+            targets=self._host_tensor(batch.targets[has_target]),
+            target_tasks=self._host_tensor(token_tasks[has_target]),
+            tokens=tokens,
+            attention_pairs=sum(size * size for size in batch.document_lengths),
+        )
+
+    def model_kwargs(self, batch: MicroBatch) -> dict[str, Tensor | Documents | bool]:
+        """The arguments of the model's forward pass, on the device."""
+        to_device = self.context.to_device
+        kwargs: dict[str, Tensor | Documents | bool] = {"input_ids": to_device(batch.input_ids), "use_cache": False}
+        if self.isolation is not Isolation.UNPACKED:
+            kwargs["position_ids"] = to_device(batch.position_ids)
+        if self.isolation is Isolation.VARLEN:
+            kwargs["documents"] = self._documents(batch)
+        return kwargs
+
+    def _padded_shape(self, batch: Batch) -> tuple[int, int]:
+        if self.isolation is Isolation.VARLEN:
+            if self.fixed_rows:
+                return 1, self.fixed_rows * self.max_length
+            return 1, PAD_TO_MULTIPLE_OF * max(1, math.ceil(len(batch.inputs) / PAD_TO_MULTIPLE_OF))
+        if self.fixed_rows:
+            return self.fixed_rows, self.max_length
+        return max(1, len(batch.row_lengths)), max([1, *batch.row_lengths])
+
+    def _cu_seqlens(self, document_lengths: list[int], positions: int) -> NDArray[np.int32]:
+        # Attention is promised that no document is longer than max_length, so the padding is cut up too.
+        padding = positions - sum(document_lengths)
+        padding_lengths = [min(self.max_length, padding - start) for start in range(0, padding, self.max_length)]
+        return np.cumsum([0, *document_lengths, *padding_lengths]).astype(np.int32)
+
+    def _documents(self, batch: MicroBatch) -> Documents:
+        flash_cu_seqlens = self.context.to_device(batch.cu_seqlens) if self.flash else None
+        if self.fixed_rows:
+            # The number of documents is all that varies, and must not cause another compilation.
+            torch._dynamo.maybe_mark_dynamic(batch.cu_seqlens, 0)
+            if flash_cu_seqlens is not None:
+                torch._dynamo.maybe_mark_dynamic(flash_cu_seqlens, 0)
+        return Documents(batch.cu_seqlens, flash_cu_seqlens, self.max_length)
+
+    def _host_tensor(self, array: NDArray[np.integer]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.context.on_gpu else tensor
+
+
+def uses_flash(flash_setting: str, context: DistributedContext) -> bool:
+    return flash_setting != "none" and context.on_gpu and torch.cuda.get_device_capability() >= OLDEST_FLASH_GPU

@@ -1,0 +1,33 @@
+"""Finding the parts of any transformers model."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from launcher.config.training import Precision
+
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def count_parameters(module: nn.Module) -> int:
+    """Of the whole module, however it is sharded. A tied head counts once."""
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def trained_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def blocks_of(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The repeated layers, by name: the members of the list that holds the most parameters."""
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    if not lists:
+        return {}
+    prefix = max(lists, key=lambda name: count_parameters(lists[name]))
+    return {f"{prefix}.{name}": block for name, block in lists[prefix].named_children()}
+
+
+def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, with a tied head only once."""
+    untied = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
+    return {name: tensor for name, tensor in model.state_dict().items() if name in untied}

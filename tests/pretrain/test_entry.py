@@ -1,0 +1,23 @@
+"""The entry point as a process."""
+
+import subprocess
+import sys
+
+import pytest
+
+from launcher.errors import EXIT_BAD_INPUT
+from tests.pretrain.helpers import torchrun
+from tests.support.training import entry_args, losses, train
+
+
+def test_torchrun_starts_the_script_and_only_rank_0_speaks():
+    said = torchrun(2, entry_args("ranks", n_gpus=2, batch_size=2))
+    assert losses("ranks") == pytest.approx(train(), abs=1e-4)
+    assert said.count("Starting from new weights") == said.count("step 6/6") == 1
+
+
+def test_the_package_runs_as_a_module_and_names_a_wrong_argument():
+    command = [sys.executable, "-m", "launcher.pretrain", "--train_itres", "3"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == EXIT_BAD_INPUT
+    assert "Did you mean --train_iters?" in done.stderr

@@ -1,0 +1,49 @@
+"""The estimate of a rank's memory, against the trainer itself."""
+
+import pytest
+
+from tests.pretrain.ranks import call_on_ranks, on_ranks
+from tests.support.files import ROOT, write
+from tests.support.memory import tracked_and_estimated_bytes
+
+KEYS = ("vocab_size", "dim_model", "dim_ff", "num_layers", "num_heads", "num_kv_heads", "dim_head")
+MODELS = {
+    "small": dict(zip(KEYS, (8000, 256, 704, 4, 4, 4, 64), strict=True)),
+    "tied": dict(zip(KEYS, (30000, 128, 512, 6, 8, 2, 32), strict=True), tie_lm_head=True),
+    "70b": dict(zip(KEYS, (73448, 8192, 29568, 80, 64, 64, 128), strict=True), qkv_bias=True),
+}
+# Model, ranks, precision, rows, length, recomputation, and any more settings.
+REAL = [
+    ("small", 1, "fp32", 4, 512, False, {}),
+    ("small", 1, "fp32", 2, 1024, True, {"grad_accum": 2}),
+    ("tied", 1, "fp32", 8, 128, False, {}),
+    ("tied", 4, "fp32", 2, 256, True, {"grad_accum": 2}),
+    ("small", 4, "fp32", 4, 256, False, {"tp_size": 2}),
+]
+FAKE = [
+    ("8b", 8, "bf16", 1, 4096, True, {}),
+    ("8b", 8, "bf16", 1, 8192, False, {}),
+    ("8b", 1024, "bf16", 2, 4096, True, {"replicas": 16}),
+    ("8b", 16, "bf16", 4, 4096, False, {"tp_size": 4}),
+    ("2.4b", 1, "bf16", 2, 2048, True, {"grad_accum": 2}),
+    ("70b", 8, "bf16", 1, 1024, False, {}),
+    ("70b", 1024, "bf16", 2, 8192, True, {"tp_size": 8}),
+]
+
+
+@on_ranks
+@pytest.mark.parametrize("case", [*REAL, *(pytest.param(case, marks=pytest.mark.slow) for case in FAKE)], ids=str)
+def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(case):
+    name, ranks, precision, rows, length, recomputation, more_settings = case
+    config = write("model.json", MODELS[name]) if name in MODELS else ROOT / "model_configs" / f"{name}.json"
+    settings = {
+        "model_config": str(config),
+        "precision": precision,
+        "batch_size": rows,
+        "max_length": length,
+        "use_checkpoint": recomputation,
+        **more_settings,
+    }
+    [(tracked, estimated)] = call_on_ranks(1, tracked_and_estimated_bytes, ranks, case in FAKE, settings)
+    print(f"tracked {tracked / 2**30:.3f} GiB, estimated {estimated / tracked:.1%} of that")
+    assert estimated == pytest.approx(tracked, rel=0.1)
