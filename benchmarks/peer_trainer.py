@@ -22,12 +22,16 @@ class Rows(torch.utils.data.Dataset):
     def __getitem__(self, index):
         row = self.rows[index]
         item = {"input_ids": row.clamp(min=0), "labels": row.masked_fill(row < 0, -100)}
-        return item | ({"attention_mask": (row >= 0).long()} if self.is_padded else {})
+        if self.is_padded:
+            item["attention_mask"] = (row >= 0).long()
+        return item
 
 
 class Clock(TrainerCallback):
     def __init__(self, exact_at):
-        self.times, self.exact_at = [], exact_at
+        """After the steps in `exact_at` it waits for the GPU."""
+        self.exact_at = exact_at
+        self.times = []
 
     def on_step_end(self, args, state, control, **_):
         if torch.cuda.is_available() and state.global_step in self.exact_at:
@@ -37,7 +41,8 @@ class Clock(TrainerCallback):
 
 def main(model, rows, arguments, held_out=None, warm_up=5):
     network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model))
-    clock, data = Clock({warm_up, arguments["max_steps"]}), Rows(rows)
+    clock = Clock(exact_at={warm_up, arguments["max_steps"]})
+    data = Rows(rows)
     training = TrainingArguments("trainer-output", save_strategy="no", report_to=[], **arguments)
     trainer = Trainer(network, training, train_dataset=data, callbacks=[clock])
     trainer.train()

@@ -7,11 +7,24 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.harness import in_turn, launch, peer, report, spread
 
-PUBLISHED_LOSS, OUR_TARGET = 1.88, 1.75
-LENGTH, BATCH, UPDATES = 64, 12, 2000
-RECIPE = {"batch_size": BATCH, "train_iters": UPDATES, "lr": 1e-3, "warmup_iters": 100, "lr_scheduler": "cosine"}
-QUICK = {"batch_size": 10, "train_iters": 700, "lr": 2e-3, "adam_beta1": 0.7, "adam_beta2": 0.99}
-QUICK |= {"lr_scheduler": "warmupstabledrop", "warmup_iters": 120, "drop_iters": 0.6, "lr_floor": 0}
+PUBLISHED_LOSS = 1.88
+OUR_TARGET = 1.75
+LENGTH = 64
+BATCH = 12
+STEPS = 2000
+RECIPE = {"batch_size": BATCH, "train_iters": STEPS, "lr": 1e-3, "warmup_iters": 100, "lr_scheduler": "cosine"}
+QUICK = {
+    "batch_size": 10,
+    "train_iters": 700,
+    "lr": 2e-3,
+    "adam_beta1": 0.7,
+    "adam_beta2": 0.99,
+    "lr_scheduler": "warmupstabledrop",
+    "warmup_iters": 120,
+    "drop_iters": 0.6,
+    "lr_floor": 0,
+}
+"""Our settings for reaching the published loss soonest."""
 
 
 def split(path):
@@ -39,11 +52,15 @@ def quality(options):
 def time_to_loss(options):
     text, cut = split(options.text)
     alphabet, ids = np.unique(np.frombuffer(text.encode(), np.uint8), return_inverse=True)
-    starts = np.random.default_rng(0).integers(0, cut - LENGTH, BATCH * UPDATES)
+    starts = np.random.default_rng(0).integers(0, cut - LENGTH, BATCH * STEPS)
     np.save("rows.npy", ids[starts[:, None] + np.arange(LENGTH)])
     np.save("held.npy", ids[cut:][: (len(ids) - cut) // LENGTH * LENGTH].reshape(-1, LENGTH))
-    model = {"model_type": "gpt2", "vocab_size": len(alphabet), "n_positions": LENGTH, "n_embd": 128, "n_layer": 4}
-    model |= {
+    model = {
+        "model_type": "gpt2",
+        "vocab_size": len(alphabet),
+        "n_positions": LENGTH,
+        "n_embd": 128,
+        "n_layer": 4,
         "n_head": 4,
         "resid_pdrop": 0.0,
         "embd_pdrop": 0.0,
@@ -51,9 +68,18 @@ def time_to_loss(options):
         "bos_token_id": 0,
         "eos_token_id": 0,
     }
-    arguments = {"max_steps": UPDATES, "per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 64}
-    arguments |= {"learning_rate": 1e-3, "warmup_steps": 100, "weight_decay": 0.1, "adam_beta2": 0.99, "use_cpu": True}
-    arguments |= {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+    arguments = {
+        "max_steps": STEPS,
+        "per_device_train_batch_size": BATCH,
+        "per_device_eval_batch_size": 64,
+        "learning_rate": 1e-3,
+        "warmup_steps": 100,
+        "weight_decay": 0.1,
+        "adam_beta2": 0.99,
+        "use_cpu": True,
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+    }
 
     def trainer():
         done, figures = peer(model=model, rows="rows.npy", held_out="held.npy", arguments=arguments)
@@ -61,7 +87,8 @@ def time_to_loss(options):
 
     seeds = iter(range(options.repeats))
     runs = in_turn(options.repeats, ours=lambda: ours(**QUICK, seed=next(seeds)), trainer=trainer)
-    (our_losses, our_times), (their_losses, their_times) = (zip(*runs[name], strict=True) for name in runs)
+    our_losses, our_times = zip(*runs["ours"], strict=True)
+    their_losses, their_times = zip(*runs["trainer"], strict=True)
     report(f"Launch to a held-out loss of {PUBLISHED_LOSS}, against Trainer", our_times, their_times, "s", at_most=0.5)
     verdict = "reached" if max(our_losses) <= PUBLISHED_LOSS else "NOT REACHED"
     print(f"  our loss {spread(our_losses, 3)}, {verdict}; Trainer's {spread(their_losses, 3)}")

@@ -25,7 +25,8 @@ class Workload:
 
     def write_documents(self, lengths):
         """The same documents as text for fmlaunch, and as rows of the same byte tokens for Trainer."""
-        text, ends = harness.standard_library_text(sum(lengths)).replace("\n", " "), np.cumsum(lengths)
+        text = harness.standard_library_text(sum(lengths)).replace("\n", " ")
+        ends = np.cumsum(lengths)
         documents = ["x" + text[end - length : end - 2] for length, end in zip(lengths, ends, strict=True)]
         Path("documents.txt").write_text("\n".join(documents))
         rows = np.full((len(documents), self.length), -1)
@@ -37,7 +38,9 @@ class Workload:
         self.write_documents([self.length] * self.batch_size * self.steps)
 
     def ours(self, **flags):
-        usual = {"model_config": harness.write_json("model.json", self.model), "data": "documents.txt"} | {
+        usual = {
+            "model_config": harness.write_json("model.json", self.model),
+            "data": "documents.txt",
             "tokenizer_path": "bytes",
             "batch_size": self.batch_size,
             "max_length": self.length,
@@ -57,17 +60,26 @@ class Workload:
         return peer(env, prefix, model=self.model, rows="rows.npy", arguments=usual | arguments)
 
 
-def llama(width, layers, heads, kv_heads, ffn, vocabulary):
-    keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size")
-    sizes = dict(zip(keys, (width, layers, heads, kv_heads, ffn), strict=True))
-    return {"model_type": "llama", "vocab_size": vocabulary, "max_position_embeddings": 4096, **sizes}
+def llama(*, width, layers, heads, kv_heads, ffn, vocabulary):
+    return {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 4096,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": ffn,
+    }
 
 
 def workload():
     # The CPU's model would leave a GPU waiting for Python, and so measure nothing of interest.
     if harness.gpu_name():
-        return Workload(llama(2048, 16, 16, 8, 8192, 128256), 4, 2048, "bf16")
-    return Workload(llama(256, 4, 4, 4, 704, 16384), 4, 512, "fp32")
+        model = llama(width=2048, layers=16, heads=16, kv_heads=8, ffn=8192, vocabulary=128256)
+        return Workload(model, batch_size=4, length=2048, precision="bf16")
+    model = llama(width=256, layers=4, heads=4, kv_heads=4, ffn=704, vocabulary=16384)
+    return Workload(model, batch_size=4, length=512, precision="fp32")
 
 
 def throughput(options):
@@ -99,7 +111,8 @@ def uncompiled(options):
 
 
 def mixed_lengths(options):
-    work, dice = workload(), random.Random(0)
+    work = workload()
+    dice = random.Random(0)
     lengths = [min(work.length, 8 + int(dice.expovariate(4 / (work.length - 24)))) for _ in range(4000)]
     work.write_documents(lengths)
     rates = in_turn(
@@ -117,8 +130,8 @@ def peak_memory(options):
     work.write_full_rows()
 
     def ours():
-        done, updates = work.ours(prefix=harness.MEASURED)
-        return updates[-1]["memory_gib"] if harness.gpu_name() else harness.peak_bytes(done) / 2**30
+        done, steps = work.ours(prefix=harness.MEASURED)
+        return steps[-1]["memory_gib"] if harness.gpu_name() else harness.peak_bytes(done) / 2**30
 
     def theirs():
         done, figures = work.trainer(prefix=harness.MEASURED)
