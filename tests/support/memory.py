@@ -63,20 +63,26 @@ def tracked_and_estimated_bytes(ranks, fake, settings):
     return tracked, estimate_memory(workload).tensors
 
 
+def _on_real_tensors(function):
+    """A mesh works out its ranks with tensors, which have to hold values."""
+
+    def call(*args, **kwargs):
+        with unset_fake_temporarily():
+            return function(*args, **kwargs)
+
+    return call
+
+
 @contextlib.contextmanager
 def _without_what_needs_values(fake):
     """Neither fake tensors nor fake collectives give any."""
-    mesh_init = DeviceMesh.__init__
-
-    def real_mesh_init(*args, **kwargs):
-        with unset_fake_temporarily():
-            mesh_init(*args, **kwargs)
 
     def traits(model, *_, **__):
         return ModelTraits(Isolation.VARLEN, loss.LMHead.of(model.hf_model.config), own_attention="sdpa")
 
     with (
-        patch.object(DeviceMesh, "__init__", real_mesh_init),
+        patch.object(context, "init_device_mesh", _on_real_tensors(context.init_device_mesh)),
+        patch.object(DeviceMesh, "__init__", _on_real_tensors(DeviceMesh.__init__)),
         patch.object(build, "probe", traits),
         patch.object(context, "new_control_group", lambda _: None),
         patch.object(context.DistributedContext, "all_gather", lambda _, value, group=None: [value]),
