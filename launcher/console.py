@@ -145,11 +145,3 @@ class ProgressBar:
         )
         bar.start()
         return bar, bar.add_task("", total=total, completed=int(done), detail="")
-
-
-def say(text: str, to_stdout: bool = False) -> None:
-    relay(text, to_stdout)
-
-
-def warn(text: str) -> None:
-    logger.warning(text)

@@ -15,9 +15,6 @@ from launcher.formats import Format
 
 JsonObject = dict[str, Any]
 """JSON that has no type of ours: another program's, or a file's before it is validated."""
-Json = JsonObject
-FORMAT = 1
-TEMP = Format("file", 1)
 
 
 class Record(BaseModel):
@@ -93,11 +90,11 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
         file.write(text.encode("utf-8", "surrogateescape"))
 
 
-def write_json(path: Path, content: Mapping[str, object], format: Format = TEMP, durable: bool = True) -> None:
+def write_json(path: Path, content: Mapping[str, object], format: Format, durable: bool = True) -> None:
     write_text(path, json.dumps({"format": format.version, **content}, indent=1) + "\n", durable)
 
 
-def read_json(path: Path, format: Format = TEMP) -> JsonObject | None:
+def read_json(path: Path, format: Format) -> JsonObject | None:
     """What `write_json` wrote, or None if the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
@@ -109,7 +106,7 @@ def read_json(path: Path, format: Format = TEMP) -> JsonObject | None:
     return content
 
 
-def append_line(path: Path, content: Mapping[str, object], format: Format = TEMP) -> None:
+def append_line(path: Path, content: Mapping[str, object], format: Format) -> None:
     # Each line has its own version, since a resumed run appends to an older release's file. None means 1.
     if format.version > 1:
         content = {"format": format.version, **content}
@@ -121,7 +118,7 @@ def append_line(path: Path, content: Mapping[str, object], format: Format = TEMP
         file.write(line)
 
 
-def read_lines(path: Path, format: Format = TEMP, last_bytes: int | None = None) -> Iterator[JsonObject]:
+def read_lines(path: Path, format: Format, last_bytes: int | None = None) -> Iterator[JsonObject]:
     """The whole lines of a JSON Lines file, or of its end."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         if last_bytes:
