@@ -14,7 +14,8 @@ import psutil
 from benchmarks import harness
 from benchmarks.harness import FMLAUNCH, in_turn, launch, report, spread
 
-FLOOR = "import click, pydantic, pynvml\nclass Model(pydantic.BaseModel):\n    value: int = 1\nModel()"
+# The libraries that a dry run loads. pydantic imports most of itself only for the first model.
+FLOOR = "import chardet, click, psutil, pydantic, pynvml\nclass Model(pydantic.BaseModel):\n    value: int = 1\nModel()"
 RUNS = 1000
 
 
@@ -45,7 +46,7 @@ def first_update(options):
 
     until_first_update(launch)
     times = in_turn(options.repeats + 2, ours=lambda: until_first_update(launch), bare=lambda: until_first_update(bare))
-    report("Launch to first update, against bare torchrun", *times.values(), "s", at_most=1.15)
+    report("Launch to first step, against bare torchrun", *times.values(), "s", at_most=1.15)
 
 
 def supervision_cost(options):
@@ -65,7 +66,7 @@ def supervision_cost(options):
     used = sum(sum(process.cpu_times()[:2]) for process in watched) - before
     supervisor.terminate()
     supervisor.wait()
-    print(f"The supervisor and its guardian use {used / 5:.1%} of one core")
+    print(f"The supervisor and its reaper use {used / 5:.1%} of one core")
 
 
 def scale(options):

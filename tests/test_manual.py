@@ -1,4 +1,4 @@
-"""Every bash block of the manual runs as written."""
+"""Every example of the manual runs as written."""
 
 import os
 import re
@@ -22,32 +22,70 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    return re.findall(r"(?s)```bash\n(.*?)```", page.read_text())
+    """Each block of code, as its language, its text, and the output that the page shows for it."""
+    pattern = r"(?s)```(bash|python)\n(.*?)```\n(?:\n```text\n(.*?)```)?"
+    return re.findall(pattern, page.read_text())
 
 
-def shell(block, **options):
+def start(block, language="bash", stderr=None):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    return subprocess.Popen(["bash", "-ec", block], env=env, stdout=subprocess.PIPE, text=True, **options)
+    program = ["bash", "-ec"] if language == "bash" else [sys.executable, "-c"]
+    return subprocess.Popen([*program, block], env=env, stdout=subprocess.PIPE, stderr=stderr, text=True)
 
 
-def run(block):
-    process = shell(block)
+def run(block, language="bash", stderr=None):
+    process = start(block, language, stderr)
     output = process.communicate(timeout=240)[0]
-    assert process.returncode == 0
+    assert process.returncode == 0, output
     return output
 
 
 def recipe(word):
-    (block,) = (block for block in blocks(ROOT / "docs/recipes.md") if word in block)
+    (block,) = (block for _, block, _ in blocks(ROOT / "docs/recipes.md") if word in block)
     return block
 
 
+def lines_that_did_not_come(shown, printed):
+    """Figures depend on the machine, so they count as alike. `...` stands for anything."""
+
+    def without_figures(line):
+        line = re.sub(r"\d+m \d+s", "0s", line)
+        return " ".join(re.sub(r"\d([\d,]|\.\d|e[+-]\d)*", "0", line).split())
+
+    printed = [without_figures(line) for line in printed.splitlines()]
+    missing = []
+    for line in shown.splitlines():
+        pattern = ".*".join(map(re.escape, without_figures(line).split("...")))
+        if re.search("[a-zA-Z]", line) and not any(re.fullmatch(pattern, one) for one in printed):
+            missing.append(line)
+    return missing
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page.stem != "recipes"], ids=lambda page: page.stem
+    "page",
+    [page for page in PAGES if blocks(page) and page.stem not in ("README", "recipes")],
+    ids=lambda page: page.stem,
 )
-def test_commands(page):
-    for block in blocks(page):
-        assert run(block)
+def test_examples_run_and_print_what_the_page_shows(page):
+    for language, block, shown in blocks(page):
+        printed = run(block, language, stderr=subprocess.STDOUT)
+        assert "Traceback" not in printed
+        assert not lines_that_did_not_come(shown, printed), printed
+
+
+def test_the_readmes_commands_are_among_those_that_the_other_pages_run():
+    others = "".join(block for page in PAGES[1:] for _, block, _ in blocks(page)).splitlines()
+    commands = [line.partition("#")[0].strip() for _, block, _ in blocks(PAGES[0]) for line in block.splitlines()]
+    assert commands
+    assert set(commands) <= set(others)
+
+
+def test_the_files_that_the_pages_for_developers_name_exist():
+    files = {str(path) for path in ROOT.glob("[lt]*/**/*") if path.is_file()}
+    for name in ("architecture.md", "extending.md"):
+        named = re.findall(r"`([\w/]+\.(?:py|sh\.j2))`", (ROOT / "docs" / name).read_text())
+        assert named
+        assert [one for one in named if "NAME" not in one and not any(file.endswith(f"/{one}") for file in files)] == []
 
 
 def test_links_lead_somewhere():
@@ -125,7 +163,7 @@ def test_an_fm9g_folder():
 
 def test_a_trainer_script_stops_with_a_save_and_goes_on(base_model, fm):
     shutil.copy(ROOT / "docs/examples/trainer_script.py", ".")
-    process = shell(recipe("trainer_script").replace("--steps 200", "--steps 100000"))
+    process = start(recipe("trainer_script").replace("--steps 200", "--steps 100000"))
     wait_for(paths("own").progress.exists)
     assert fm("stop", "own").status == 0
     assert process.wait(60) == 75
