@@ -2,7 +2,7 @@
 
     from launcher import progress
 
-    progress.report(step)          # after each update
+    progress.report(step)          # after each step
     if progress.should_stop():     # on every rank, at the same step
         save_and_exit()
 

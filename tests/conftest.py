@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import os
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from launcher import console
 from launcher.cli.main import invoke
-from tests.support import nvml
+from tests.support import fork_server, nvml
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -35,6 +36,20 @@ def empty_folder(request, tmp_path, monkeypatch):
 def printed_messages():
     with console.attached():
         yield
+
+
+def pytest_configure(config):
+    """One fork server for all of xdist's workers, which inherit the variable."""
+    if not hasattr(config, "workerinput"):
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ["FORK_SERVER"] = stack.enter_context(fork_server.running())
+
+
+@pytest.fixture
+def quick_starts(monkeypatch):
+    """torchrun and the trainer are forked, with their imports done."""
+    monkeypatch.setenv("PYTHONPATH", str(fork_server.CLIENT_FOLDER), prepend=os.pathsep)
 
 
 def pytest_collection_finish():

@@ -18,6 +18,8 @@ from tests.support.files import ROOT, fm9g_vocab, pairs, sentences, write, write
 from tests.support.processes import wait_for
 from tests.support.training import MODEL, evaluations, losses, paths
 
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -13,6 +13,8 @@ import yaml
 from tests.support.files import FIXTURES, read_lines, write
 from tests.support.training import losses, paths
 
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
 MADE_IN = "/srv/lab"
 SOURCES_MODIFIED = 1_700_000_000
 SMALL = ["--model_config=model.json", "--tokenizer_path=bytes", "--max_length=32"]

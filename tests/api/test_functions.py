@@ -13,6 +13,8 @@ from tests.support.processes import processes_of, wait_for
 from tests.support.scripts import OPENING, are_ready, lives
 from tests.support.training import losses, small_flags
 
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
 FIT = """
 import os, sys, time
 from launcher import progress

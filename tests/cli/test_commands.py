@@ -11,6 +11,8 @@ from tests.support.files import write
 from tests.support.processes import FMLAUNCH, fmlaunch
 from tests.support.training import as_args, losses, paths, small_flags
 
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
 
 def test_help_has_every_setting_and_command(fm):
     shown = fm("--help").out

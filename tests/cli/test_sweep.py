@@ -8,6 +8,8 @@ from tests.support.files import write
 from tests.support.processes import started, wait_for
 from tests.support.training import paths
 
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
 FIT = """
 import os, sys, time
 from launcher import progress

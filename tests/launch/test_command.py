@@ -46,7 +46,7 @@ def test_torchrun_passes_every_argument_on_unchanged(words):
     assert macros.substitute([parsed.training_script, *parsed.training_script_args], "0") == ["a$$b.py", *words]
 
 
-def test_the_printed_command_works_when_pasted(fm):
+def test_the_printed_command_works_when_pasted(fm, quick_starts):
     words = ["--log", "x", "--m", "3", "a b", "$HOME ${local_rank} $$", "", "it's\nhere", "--"]
     write("show.py", "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['FMLAUNCH_RUN_ID']]))")
     printed = fm("--entry=show.py", "--pass_settings=0", "--model_unique=my $run", "--dry-run", "--", *words).out

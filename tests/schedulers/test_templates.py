@@ -16,6 +16,8 @@ from launcher.launch.frozen_job import FrozenJob
 from tests.support.files import write
 from tests.support.scripts import lives, script
 
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
 BATCH = ["slurm", "pbs", "lsf", "sge"]
 OWN_FLAGS = {"ssh": ["--hosts=a,b"], "kubernetes": ["--image=i", "--volume=v"]}
 REQUEST = ["--nnodes=2", "--n_gpus=4", "--time=90", "--mem=2G", "--partition=p", "--account=a", "--cpus_per_task=8"]
