@@ -1,23 +1,34 @@
 """Which encoding a text file was saved in."""
 
+import itertools
+import re
+
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # Given all of its hundred encodings to choose from, chardet misreads short files.
 CANDIDATES = (*UNICODE, "ascii", "cp1252", "gb18030", "cp949", "cp932", "euc_jp", "big5")
+# One damaged byte makes chardet rule UTF-8 out for the whole file. So it is shown only as much as it needs, and
+# damage further on spoils only its own record.
+NON_ASCII_BYTES_SHOWN = 1024
 
 
 def detect_encoding(sample: bytes) -> str | None:
     """Python's name for the encoding of a file that starts with `sample`. None if it is not text."""
     import chardet
 
+    non_ascii = re.finditer(rb"[\x80-\xff]", sample)
+    enough = next(itertools.islice(non_ascii, NON_ASCII_BYTES_SHOWN, None), None)
     found = chardet.detect(
         sample,
-        max_bytes=max(1, len(sample)),
+        max_bytes=enough.start() if enough else max(1, len(sample)),
         include_encodings=CANDIDATES,
         no_match_encoding="utf-8",
         compat_names=False,
-    )
-    # What follows the sample may well not be ASCII.
-    return "utf-8" if found["encoding"] == "ascii" else found["encoding"]
+    )["encoding"]
+    # ASCII is opened as UTF-8, since what follows the sample may well be that. Control characters, as in
+    # a coloured log, make chardet call it binary, or give it the name of any encoding that contains ASCII.
+    if found not in UNICODE and sample.isascii():
+        return "utf-8"
+    return found
 
 
 def describe_guess(path: object, encoding: str, text: str) -> str | None:

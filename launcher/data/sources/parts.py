@@ -23,6 +23,7 @@ SMALLEST_PART, LARGEST_PART = 2**20, 2**28
 LINE_SAFE_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "gb18030")
 # As safe. But where data_encoding names one of these, caches hold the file as one part.
 LINE_SAFE_IF_DETECTED = ("cp949", "cp932", "euc_jis_2004", "big5hkscs")
+# At least as much as the encoding was detected from, so that a character beyond ASCII is among them.
 GUESS_SHOWN_WITHIN_CHARS = 2**22
 
 
@@ -118,8 +119,6 @@ def describe_encoding(first_part: FilePart, source: DataSource) -> str | None:
         return None
     with open_unpacked(path, first_part.compression) as file:
         text = io.TextIOWrapper(file, encoding, "replace").read(GUESS_SHOWN_WITHIN_CHARS)
-    if len(text) == GUESS_SHOWN_WITHIN_CHARS and text.isascii():
-        return f"{path} is read as {encoding}, not as UTF-8; its start is all ASCII, so no line shows the difference."
     return describe_guess(path, encoding, text)
 
 

@@ -60,11 +60,15 @@ def test_one_bad_byte_in_utf_8_gets_a_warning_and_spoils_one_record_once_the_enc
     assert documents("a.jsonl", data_encoding="utf-8", max_bad_records=1) == ["<s>[äöü</s>]"]
 
 
+def test_a_coloured_log_is_text():
+    assert documents(write("a.txt", "\x1b[31mred\x1b[0m")) == ["<s>[\x1b[31mred\x1b[0m</s>]"]
+
+
 def test_what_looks_binary_is_refused_until_its_encoding_is_named():
-    write("a.txt", "\x1b[31mred\x1b[0m")
+    write("a.txt", "\x01\x02größe\x03".encode("cp1252"))
     with pytest.raises(InputError, match=r"(?s)a\.txt is not a text file.*--data_encoding"):
         prepared("a.txt")
-    assert documents("a.txt", data_encoding="utf-8") == ["<s>[\x1b[31mred\x1b[0m</s>]"]
+    assert documents("a.txt", data_encoding="cp1252") == ["<s>[\x01\x02größe\x03</s>]"]
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64"])
@@ -73,11 +77,25 @@ def test_a_name_that_is_no_encoding(name):
         prepared(write("a.txt", "text"), data_encoding=name)
 
 
-def test_ascii_that_declares_a_charset_gets_a_warning_only_if_more_may_follow(monkeypatch):
-    text = "# -*- coding: cp1252 -*-\nprint(1)\n"
-    assert prepared(write("a.txt", text)).notes == []
-    monkeypatch.setattr("launcher.data.sources.parts.GUESS_SHOWN_WITHIN_CHARS", 30)
-    assert "b.txt is read as cp1252" in prepared(write("b.txt", text)).notes[0]
+@pytest.mark.parametrize("start", ["# -*- coding: cp1252 -*-", "one page\fand the next", "plain words"])
+def test_what_follows_a_sample_of_ascii_is_read_as_utf_8(start, monkeypatch):
+    monkeypatch.setattr("launcher.data.sources.readers.SAMPLE_BYTES", 200)
+    text = f"{start}\n" + "more plain words\n" * 20 + "größe\n"
+    data = prepared(write("a.txt", text), packing=False)
+    assert ("<s>[größe</s>]" in texts(data.train), data.notes) == (True, [])
+
+
+# What the detector is shown ends at each byte of a character in turn.
+@pytest.mark.parametrize("shift", ["", "é", "éé"])
+def test_late_damage_in_utf_8_spoils_only_its_own_record(shift):
+    good = [shift + LEGACY["gb18030"]] + [f"{LEGACY['gb18030']} {n}" for n in range(40)]
+    lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in good)
+    write("a.jsonl", lines.encode() + b'{"text": "\xff"}\n')
+    with pytest.raises(InputError, match=r"a\.jsonl:42: text is not valid"):
+        prepared("a.jsonl")
+    assert sorted(documents("a.jsonl", max_bad_records=1, max_length=4096)) == sorted(
+        f"<s>[{text}</s>]" for text in good
+    )
 
 
 def test_the_warnings_about_many_files_are_cut_short():

@@ -111,7 +111,7 @@ def test_a_broken_record_is_located_and_may_be_skipped(name, content, words):
         ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-6], {}, "cut short"),
         ("a.parquet", "text", {}, "damaged"),
         ("a.xlsx", b"PK\3\4\x14\0", {"data_encoding": "utf-8"}, "not a text file"),
-        ("a.xlsx", b"PK\3\4", {}, "not a text file"),
+        ("a.xlsx", b"PK\3\4\x14\0", {}, "not a text file"),
     ],
 )
 def test_a_source_that_cannot_be_used_says_why(name, content, settings, words):
