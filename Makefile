@@ -15,8 +15,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/fmlaunch --config tiny
 
+# Three workers keep two cores busy, since the tests of schedulers mostly wait.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not kubernetes and not slow'
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not kubernetes and not slow'
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 -m slow
