@@ -1,11 +1,10 @@
 """The API's functions. Each takes settings as keyword arguments, on top of the working directory's configs."""
 
 import os
-from collections.abc import Sequence
 
 from launcher.api import launching, planning, sweeps
 from launcher.api.handles import Run, Sweep
-from launcher.api.keywords import Words, as_flags, as_words
+from launcher.api.keywords import Words, as_count, as_flags, as_number, as_words
 from launcher.api.records import work_folder
 from launcher.config.layers import resolve
 from launcher.runs.ids import launch_time, list_runs
@@ -14,7 +13,7 @@ from launcher.runs.record import DryRun
 from launcher.sizing.forecast import Assumptions, Forecast
 
 
-def dry_run(*, extra_args: Words = (), **settings: object) -> DryRun:
+def dry_run(*, extra_args: Words | None = None, **settings: object) -> DryRun:
     """What `launch` would do. It writes nothing, and asks no scheduler.
 
     `extra_args` are for the entry point, as what follows `--` on the command line.
@@ -27,7 +26,7 @@ def plan(
     gpu: str | float | None = None,
     mfu: float = Assumptions.mfu,
     node_mtbf_days: float = Assumptions.node_mtbf_days,
-    extra_args: Words = (),
+    extra_args: Words | None = None,
     **settings: object,
 ) -> Forecast:
     """Whether a job will fit, and what it will cost. `gpu` is a name or a size in GiB; by default this machine's.
@@ -35,32 +34,35 @@ def plan(
     Raises LaunchError for a model whose shape it does not know.
     """
     requested = resolve(as_flags(settings), as_words(extra_args))
-    return planning.forecast_job(requested, None if gpu is None else str(gpu), Assumptions(mfu, node_mtbf_days))
+    assumed = Assumptions(as_number("mfu", mfu), as_number("node_mtbf_days", node_mtbf_days))
+    return planning.forecast_job(requested, None if gpu is None else str(gpu), assumed)
 
 
-def launch(*, extra_args: Words = (), **settings: object) -> Run:
+def launch(*, extra_args: Words | None = None, **settings: object) -> Run:
     """Starts a run or submits it, and returns once it is started or queued. It outlives this program.
 
-    A run that is finished already is returned as it is. Raises InputError for bad settings or a run that is still
-    active, and LaunchError if a check or the scheduler refuses it.
+    A finished run of the bundled entry point is returned as it is; another script is run again. Raises InputError for
+    bad settings or a run that is still active, and LaunchError if a check or the scheduler refuses it.
     """
     return Run.at(launching.launch_in_background(resolve(as_flags(settings), as_words(extra_args))))
 
 
-def runs(*, work_dir: str | os.PathLike[str] | None = None) -> Sequence[Run]:
+def runs(work_dir: str | os.PathLike[str] | None = None) -> list[Run]:
     """All runs of a work folder, the one launched last at the end."""
     folder = work_folder(work_dir)
     return [Run.at(paths) for paths in sorted((RunPaths(folder, name) for name in list_runs(folder)), key=launch_time)]
 
 
 def sweep(
-    *, parallel: int | None = None, max_runs: int = sweeps.MAX_RUNS, extra_args: Words = (), **settings: object
+    *, parallel: int | None = None, max_runs: int = sweeps.MAX_RUNS, extra_args: Words | None = None, **settings: object
 ) -> Sweep:
     """Starts a run for every combination of the settings that are lists, such as `lr=[1e-5, 3e-5]`.
 
     It returns once all are started or queued, and they outlive this program. `model_unique` names the sweep. The same
     call again starts only the runs that are neither finished nor active.
     """
-    planned = sweeps.plan_sweep(as_flags(settings), as_words(extra_args), max_runs)
-    sweeps.start_sweep(planned, parallel)
+    at_a_time = None if parallel is None else as_count("parallel", parallel)
+    flags = as_flags(settings, lists_are_swept=True)
+    planned = sweeps.plan_sweep(flags, as_words(extra_args), as_count("max_runs", max_runs))
+    sweeps.start_sweep(planned, at_a_time)
     return Sweep(planned.record, planned.work_dir)

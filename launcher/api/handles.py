@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.api import control, launching, status
-from launcher.api.keywords import Words, as_flags, as_words
+from launcher.api.keywords import Words, as_flags, as_number, as_words
 from launcher.api.records import find_named_run
 from launcher.api.status import RunStatus, SweepEntry
 from launcher.runs.metrics import lines_that_hold, read_metrics
@@ -18,7 +18,7 @@ from launcher.schedulers.states import observe_run
 class Run:
     def __init__(self, run_id: str, work_dir: str | os.PathLike[str] | None = None) -> None:
         """`run_id` may be a unique prefix, or `last`. Raises InputError if there is no such run."""
-        self._paths = find_named_run(work_dir, run_id).absolute()
+        self._paths = find_named_run(work_dir, str(run_id)).absolute()
 
     @classmethod
     def at(cls, paths: RunPaths) -> "Run":
@@ -47,7 +47,7 @@ class Run:
 
         Raises TimeoutError after `timeout` seconds, and the run goes on.
         """
-        observed = control.await_end(self._paths, timeout=timeout)
+        observed = control.await_end(self._paths, timeout=None if timeout is None else as_number("timeout", timeout))
         if observed.state.is_active:
             raise TimeoutError(f"Run {self.id} is still {observed.state}.")
         return status.run_status(observed)
@@ -64,9 +64,13 @@ class Run:
         control.stop_run(self._paths, now)
         return self.status()
 
-    def resume(self, *, extra_args: Words = (), **settings: object) -> "Run":
-        """Launches it again from its record, with `settings` on top, as `launch` would. Returns itself."""
-        launching.resume_in_background(self._paths, as_flags(settings), as_words(extra_args))
+    def resume(self, *, extra_args: Words | None = None, **settings: object) -> "Run":
+        """Launches it again from its record, with `settings` on top, as `launch` would. Returns itself.
+
+        `extra_args`, if given, replace the run's own.
+        """
+        words = None if extra_args is None else as_words(extra_args)
+        launching.resume_in_background(self._paths, as_flags(settings), words)
         return self
 
     def __repr__(self) -> str:
@@ -94,7 +98,7 @@ class Sweep:
 
     def wait(self, timeout: float | None = None) -> list[SweepEntry]:
         """As `Run.wait`, for all runs together."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = None if timeout is None else time.monotonic() + as_number("timeout", timeout)
         for run in self.runs:
             run.wait(None if deadline is None else max(0, deadline - time.monotonic()))
         return self.status()

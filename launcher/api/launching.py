@@ -15,8 +15,9 @@ from launcher.launch.command import command_for
 from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.events import Ended, RunState
-from launcher.runs.lease import already_running, node_lease, run_holder
+from launcher.runs.lease import already_running, launch_lease, node_lease, run_holder
 from launcher.runs.paths import RunPaths
+from launcher.runs.record import make_folders
 from launcher.schedulers.direct import DirectScheduler
 from launcher.schedulers.states import observe_run
 
@@ -46,7 +47,20 @@ def run_in_foreground(plan: LaunchPlan) -> int:
 
 def start_in_background(plan: LaunchPlan) -> str | None:
     """Returns once the run is started or queued; in a queue, with the job's id."""
-    return scheduler_of(plan).start(plan)
+    scheduler = scheduler_of(plan)
+    if plan.capabilities.queues:
+        return scheduler.start(plan)
+    # The new process takes the run's own lock only once it is up. Until then a second launch would be admitted too,
+    # and would take the start of the first for its own.
+    make_folders(plan.paths)
+    lease = launch_lease(plan.paths.control, plan.topology.node_rank)
+    if not lease.acquire():
+        raise already_running(plan.run_id, lease.holder())
+    try:
+        _refuse_if_active(plan)
+        return scheduler.start(plan)
+    finally:
+        lease.release()
 
 
 def launch_in_background(requested: Settings) -> RunPaths:
@@ -59,7 +73,7 @@ def launch_in_background(requested: Settings) -> RunPaths:
     return plan.paths.absolute()
 
 
-def resume_in_background(paths: RunPaths, flags: Flags, extra_args: Sequence[str]) -> None:
+def resume_in_background(paths: RunPaths, flags: Flags, extra_args: Sequence[str] | None) -> None:
     recorded = recorded_launch(paths, flags, extra_args)
     call_in_directory(recorded.directory, launch_in_background, recorded.settings)
 

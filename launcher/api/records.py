@@ -1,5 +1,6 @@
 """Finding a run, and the settings with which it would be launched again."""
 
+import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,8 +34,8 @@ def find_named_run(work_dir: str | os.PathLike[str] | None, name: str) -> RunPat
     return find_run(work_folder(work_dir), name)
 
 
-def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] = ()) -> RecordedLaunch:
-    """A run's settings, with `flags` on top. `extra_args`, if there are any, replace the run's own."""
+def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] | None = None) -> RecordedLaunch:
+    """A run's settings, with `flags` on top. `extra_args`, unless None, replace the run's own."""
     for key in ("config", "model_unique"):
         if key in flags:
             hint = "Launch with --config and --model_unique instead."
@@ -59,9 +60,15 @@ def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] = (
     if not os.path.samefile(directory, os.curdir):
         flags = {key: _absolute_if_here(value) if key in MAY_NAME_FILES else value for key, value in flags.items()}
     settings = override(settings.derive("the run", model_unique=paths.run_id), flags)
-    return RecordedLaunch(replace(settings, extra_args=tuple(extra_args) or settings.extra_args), directory)
+    if extra_args is not None:
+        settings = replace(settings, extra_args=tuple(extra_args))
+    return RecordedLaunch(settings, directory)
 
 
 def _absolute_if_here(value: object) -> object:
     """A path that the user has just given starts where they are, and not where the run was launched."""
-    return os.path.abspath(value) if isinstance(value, str) and os.path.exists(value) else value
+    if not isinstance(value, str):
+        return value
+    names = [value] if os.path.exists(value) else [name.strip() for name in value.split(",")]
+    here = [name for name in names if os.path.exists(name) or glob.glob(name, recursive=True)]
+    return ",".join(os.path.abspath(name) if name in here else name for name in names) if here else value

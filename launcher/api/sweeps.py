@@ -68,7 +68,7 @@ class PlannedSweep:
 
 
 def plan_sweep(flags: Flags, extra_args: Sequence[str], max_runs: int, dry_run: bool = False) -> PlannedSweep:
-    """Checks every combination, and starts none. In `flags`, a list of values may also be text with commas."""
+    """Checks every combination, and starts none. The values of `flags` that are lists make the grid."""
     lists = _lists_in(flags, max_runs)
     grid = [
         resolve({**flags, **dict(zip(lists, values, strict=True))}, extra_args)
@@ -91,8 +91,6 @@ def plan_sweep(flags: Flags, extra_args: Sequence[str], max_runs: int, dry_run: 
 
 def start_sweep(sweep: PlannedSweep, parallel: int | None) -> list[str]:
     """So that it outlives this process. Returns the ids of the jobs that it submitted."""
-    if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
-        raise InputError(f"parallel cannot be {parallel!r}.", "It takes a whole number, at least 1.")
     record_sweep(sweep.work_dir, sweep.record)
     plans = sweep.to_start
     return scheduler_of(plans[0]).start_all(plans, parallel) if plans else []
@@ -104,17 +102,22 @@ def run_sweep_in_foreground(sweep: PlannedSweep, parallel: int | None) -> int:
     return run_pool(sweep.to_start, parallel)
 
 
+def with_commas_as_lists(flags: Flags) -> Flags:
+    """The command line's way to write a list."""
+    split = dict(flags)
+    for key, text in flags.items():
+        if isinstance(text, str) and "," in text and key not in (*NEVER_SPLIT, *OF_THE_WHOLE_SWEEP):
+            split[key] = [item.strip() for item in text.split(",")]
+    return split
+
+
 def _lists_in(flags: Flags, max_runs: int) -> dict[str, list[object]]:
     """In the order of the settings, so that the order of the flags does not change the runs' IDs."""
     lists: dict[str, list[object]] = {}
     for key, spec in SPECS.items():
         given = flags.get(key)
-        if spec.is_list or key in OF_THE_WHOLE_SWEEP:
-            continue
-        if isinstance(given, list):
+        if isinstance(given, list) and not spec.is_list and key not in OF_THE_WHOLE_SWEEP:
             lists[key] = given
-        elif isinstance(given, str) and "," in given and key not in NEVER_SPLIT:
-            lists[key] = [item.strip() for item in given.split(",")]
     if not lists or any(not values or "" in values for values in lists.values()):
         raise InputError("A sweep needs a list of values, none of them empty.", "Such as --lr 1e-5,3e-5.")
     count = math.prod(map(len, lists.values()))

@@ -53,10 +53,12 @@ def resume_command(run_id: str, flags: Flags, extra_args: list[str], **options: 
     """Launch a run again, from its record and any flags."""
     changes = dict(flags)
     work_dir = str(changes.pop("work_dir", ""))
-    return _launch(enter_recorded_run(run_id, work_dir, changes, extra_args), LaunchOptions(**options))
+    return _launch(enter_recorded_run(run_id, work_dir, changes, extra_args or None), LaunchOptions(**options))
 
 
-def enter_recorded_run(run_id: str, work_dir: str | None, flags: Flags, extra_args: Sequence[str] = ()) -> Settings:
+def enter_recorded_run(
+    run_id: str, work_dir: str | None, flags: Flags, extra_args: Sequence[str] | None = None
+) -> Settings:
     """A run's settings with `flags` on top. The command goes on in the directory that the run was launched in."""
     recorded = recorded_launch(find_named_run(work_dir, run_id), flags, extra_args)
     os.chdir(recorded.directory)

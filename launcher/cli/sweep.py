@@ -3,7 +3,14 @@
 import click
 
 from launcher.api.status import rank_sweep
-from launcher.api.sweeps import MAX_RUNS, PlannedSweep, plan_sweep, run_sweep_in_foreground, start_sweep
+from launcher.api.sweeps import (
+    MAX_RUNS,
+    PlannedSweep,
+    plan_sweep,
+    run_sweep_in_foreground,
+    start_sweep,
+    with_commas_as_lists,
+)
 from launcher.cli.messages import value_text
 from launcher.cli.options import SettingsCommand, json_option, print_json
 from launcher.cli.status import show_sweep
@@ -22,7 +29,7 @@ def sweep_command(
     flags: Flags, extra_args: list[str], dry_run: bool, max_runs: int, parallel: int | None, as_json: bool
 ) -> int:
     """Run every combination of lists such as --lr 1e-5,3e-5. --model_unique names the sweep."""
-    sweep = plan_sweep(flags, extra_args, max_runs, dry_run)
+    sweep = plan_sweep(with_commas_as_lists(flags), extra_args, max_runs, dry_run)
     is_the_result = dry_run and not as_json
     click.echo(_describe(sweep), err=not is_the_result)
     if dry_run:

@@ -201,7 +201,7 @@ class LegacySettings(TrainerGroup):
         1e-6, "Epsilon of the norms.", wrapper_flag="--eps", inert="the model config's eps decides", gt=0
     )
     local: bool = setting(
-        False, "Made the wrapper print less.", wrapper_flag="", inert="it never reached an entry point"
+        False, "The wrapper's switch for printing less.", wrapper_flag="", inert="it is not passed to any entry point"
     )
     dataloader: str = setting(
         "indexed", "`indexed` passes on the dataloader_* settings.", wrapper_flag="", inert="the format is detected"

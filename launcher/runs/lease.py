@@ -127,6 +127,11 @@ def head_lease(control: Path) -> Lease:
     return Lease(control / "lock-head")
 
 
+def launch_lease(control: Path, node_rank: int) -> Lease:
+    """That of a program that is starting a node in the background."""
+    return Lease(control / f"launching-{node_rank}")
+
+
 def run_holder(control: Path) -> LeaseHolder | None:
     return node_lease(control, 0).holder() or head_lease(control).holder()
 

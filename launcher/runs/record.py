@@ -124,6 +124,9 @@ def restore_record(paths: RunPaths) -> bool:
 
 def read_record(paths: RunPaths) -> RunRecord:
     record = RunRecord.read(paths.record)
+    if not record and not any(paths.launches.glob("*.json")) and not paths.record.exists():
+        hint = "If it is a sweep's, start the sweep again: that goes on with what is unfinished."
+        raise InputError(f"Run {paths.run_id} has no record: it never started, or its folder was removed.", hint)
     if not record:
         raise InputError(f"{paths.record} is damaged.", f"Copy the newest file of {paths.launches} over it.")
     return record

@@ -18,10 +18,12 @@ SCRIPT_SETTINGS = REQUEST_SETTINGS | {"account", "dependency", "directives"}
 
 
 class BatchScheduler(Scheduler):
-    """A new one needs `capabilities`, `template`, and the three abstract methods."""
+    """A new one needs `capabilities`, and what is abstract here."""
 
-    template: str
-    """A file of templates/."""
+    @property
+    @abstractmethod
+    def template(self) -> str:
+        """A file of templates/."""
 
     @abstractmethod
     def submit(self, plan: LaunchPlan, script: str) -> str:

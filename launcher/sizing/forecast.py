@@ -28,7 +28,7 @@ class Assumptions:
     def __post_init__(self) -> None:
         for name, most in (("mfu", 1), ("node_mtbf_days", 10**6)):
             value = getattr(self, name)
-            if not (isinstance(value, int | float) and 0.001 <= value <= most):
+            if not 0.001 <= value <= most:
                 raise InputError(f"{name} cannot be {value!r}.", f"It takes a number from 0.001 to {most:,}.")
 
 

@@ -3,15 +3,17 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from launcher import api
 from tests.support.files import ROOT, write
 from tests.support.processes import processes_of, wait_for
 from tests.support.scripts import OPENING, are_ready, lives
-from tests.support.training import losses, small_flags
+from tests.support.training import as_args, losses, small_flags
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
@@ -53,6 +55,23 @@ def test_none_unsets_what_may_be_unset_and_leaves_the_rest():
 
 
 @pytest.mark.parametrize(
+    ("key", "given", "value"),
+    [
+        ("lr", np.array(0.5), 0.5),
+        ("batch_size", np.int64(2), 2),
+        ("save", np.bool_(False), False),
+        ("data", [Path("a.txt"), "b.txt"], "a.txt,b.txt"),
+        ("setup", ["a, b", "c"], ("a, b", "c")),
+        ("time", timedelta(days=2), "172800s"),
+        ("hang_timeout", timedelta(minutes=2), 120),
+        ("exp_group", api.RunState.QUEUED, "queued"),
+    ],
+)
+def test_values_as_programs_have_them(key, given, value):
+    assert api.dry_run(config="tiny", **{key: given}).settings[key].value == value
+
+
+@pytest.mark.parametrize(
     ("call", "words"),
     [
         (lambda: api.dry_run(learning_rate=1), "Did you mean lr"),
@@ -61,6 +80,12 @@ def test_none_unsets_what_may_be_unset_and_leaves_the_rest():
         (lambda: api.launch(config="tiny", lr=[1, 2]), "lr cannot be"),
         (lambda: api.launch(config="tiny", data="nonesuch.txt"), "does not exist"),
         (lambda: api.launch(config="tiny", extra_args="--lr 1"), "list of words"),
+        (lambda: api.launch(config="tiny", extra_args={"--lr": 1}), "list of words"),
+        (lambda: api.launch(config="tiny", extra_args=["--lr", None]), "list of words"),
+        (lambda: api.launch(config="tiny", on_event=print), "on_event cannot be"),
+        (lambda: api.dry_run(lr="fast"), "keyword argument"),
+        (lambda: api.sweep(config="tiny", lr="1,2"), "lr cannot be"),
+        (lambda: api.Run(123), "No run '123'"),
         (lambda: api.plan(gpu="H100", mfu=40), "mfu cannot be 40"),
         (lambda: api.sweep(config="tiny", lr=1), "needs a list"),
         (lambda: api.sweep(config="tiny", lr=[1, 2], parallel=0), "parallel cannot be"),
@@ -138,6 +163,28 @@ def test_a_run_is_stopped_and_resumed_from_another_directory_and_thread(monkeypa
     assert api.runs(work_dir="../data") == [api.Run("ru", work_dir=tmp_path / "data")] == [run]
 
 
+def test_of_several_launches_of_one_run_at_once_all_but_one_are_refused():
+    settings = own_script("print(sys.argv[1])\nwork()")
+    with ThreadPoolExecutor(3) as threads:
+        launches = [threads.submit(api.launch, **settings, extra_args=[number]) for number in range(3)]
+    (winner,) = (number for number, launch in enumerate(launches) if not launch.exception())
+    wait_for(are_ready())
+    run = launches[winner].result()
+    run.stop()
+    assert sum("already running" in str(launch.exception()) for launch in launches) == 2
+    assert (run.log_dir / "rank-0.log").read_text() == f"{winner}\n"
+
+
+def test_paths_that_a_resume_is_given_start_where_the_caller_is(fm, monkeypatch):
+    assert fm(*as_args(small_flags(train_iters=1))).status == 0
+    for name in ("a.txt", "b1.txt"):
+        write(f"elsewhere/{name}", "text")
+    monkeypatch.chdir("elsewhere")
+    expected = f"{os.path.abspath('a.txt')},{os.path.abspath('b*.txt')}"
+    plan = fm("resume", "run", "--work_dir=../data", "--data=a.txt,b*.txt", "--dry-run", "--json").json
+    assert (plan["settings"]["data"]["value"], plan["warnings"]) == (expected, [])
+
+
 def test_a_failure_is_a_state_with_a_diagnosis():
     status = api.launch(**own_script("import nonesuch"), max_restarts=3).wait(timeout=120)
     assert (status.state, status.diagnosis.kind, "nonesuch" in status.diagnosis.cause) == ("failed", "exception", True)
@@ -152,6 +199,8 @@ def test_a_sweep_goes_on_in_the_background_and_one_of_its_runs_can_be_taken_off(
     with pytest.raises(api.InputError, match="already queued, in a sweep"):
         api.launch(**settings | {"model_unique": "grid-lr_2"})
     assert api.Run("grid-lr_3").stop().state == "stopped"
+    with pytest.raises(api.InputError, match="never started"):
+        sweep[2].resume()
     write("go", "")
     assert [(one.settings, one.state) for one in sweep.wait(timeout=120)] == [
         ({"lr": 2}, "finished"),

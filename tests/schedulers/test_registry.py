@@ -17,7 +17,7 @@ SAMPLES = {"time": "90", "cpus_per_task": 9, "mem": "1G", "directives": "--x", "
 
 
 def test_every_name_has_its_scheduler():
-    assert tuple(CLASSES) == typing.get_args(SchedulerName)
+    assert set(CLASSES) == set(typing.get_args(SchedulerName))
 
 
 def what_runs(scheduler, **settings):
