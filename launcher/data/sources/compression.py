@@ -1,11 +1,13 @@
 """Compressed files. A file is taken as compressed by its first bytes, whatever its name says."""
 
 import contextlib
+import gzip
 import lzma
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
 
 from launcher.errors import InputError, first_line
 
@@ -27,7 +29,7 @@ def reading(path: str) -> Iterator[None]:
     """Turn a failure to read, unpack or decode the file into an error that names it."""
     try:
         yield
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError) as error:
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}", "Is it damaged, or cut short?") from None
 
 
@@ -44,6 +46,9 @@ def open_unpacked(path: str, codec: str | None) -> Iterator[IO[bytes]]:
     with reading(path), open(path, "rb") as file:
         if codec is None:
             yield file
+        elif codec == "gzip":  # pyarrow refuses the zeros with which tapes and some uploads pad a file.
+            with gzip.open(file) as unzipped:
+                yield cast(IO[bytes], unzipped)
         elif codec == "xz":  # pyarrow has no such codec.
             with lzma.open(file) as stream:
                 yield stream

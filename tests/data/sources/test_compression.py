@@ -58,3 +58,7 @@ def test_a_file_that_is_cut_short_is_refused(ending, sample_bytes, monkeypatch):
 def test_zstd_may_begin_with_a_frame_that_holds_no_data():
     skippable = b"\x50\x2a\x4d\x18\4\0\0\0size"
     assert documents(write("a.txt.zst", skippable + COMPRESSORS["zst"](b"packed"))) == ["<s>[packed</s>]"]
+
+
+def test_gzip_may_end_in_padding():
+    assert documents(write("a.txt.gz", gzip.compress(b"packed") + bytes(512))) == ["<s>[packed</s>]"]
