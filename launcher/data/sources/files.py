@@ -82,6 +82,18 @@ def find_files(source: DataSource) -> SourceFiles:
     return replace(found, unread=unread)
 
 
+def left_out_notes(source_name: str, files: SourceFiles) -> list[str]:
+    """What the user should hear about the files that are not trained on."""
+    notes = []
+    if files.unread:
+        count = len(files.unread)
+        notes.append(f"{source_name}: {count} files of other kinds are not read, such as {files.unread[0]}.")
+    if files.evaluation:
+        count = len(files.evaluation) + len(files.unused)
+        notes.append(f"{source_name}: {count} validation or test files are not trained on.")
+    return notes
+
+
 def _hub_dataset(source: DataSource) -> list[str] | None:
     """The name, and the config and split if given, of `hf:NAME[:CONFIG[:SPLIT]]` or `owner/name`."""
     if source.path.startswith("hf:"):
