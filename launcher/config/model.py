@@ -7,12 +7,21 @@ from pathlib import Path
 from launcher.config.fm9g.model import Fm9gConfig, is_fm9g_config, read_fm9g_config
 from launcher.config.locate import cached_hub_file, is_hub_name
 from launcher.config.loose_json import LocatedObject, plain
+from launcher.config.model_folder import (
+    ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
+    adapter_base,
+    check_is_downloaded,
+    fm9g_files,
+    local_file,
+)
 from launcher.config.reader import read_config
 from launcher.config.training import Precision
 from launcher.errors import InputError
 from launcher.storage import JsonObject
 
 CAUSAL_ONLY = "The bundled entry point trains causal language models. For others, run your script with --entry."
+UNQUANTISED_ONLY = "Use its unquantised version."
 PRECISIONS: dict[str, Precision] = {
     "float32": "fp32",
     "fp32": "fp32",
@@ -40,7 +49,7 @@ SHAPE_KEYS = (
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
-    """The file or hub name that it came from."""
+    """The file, folder or hub name that it came from. For an adapter, that is its base."""
     config: JsonObject
     """In Hugging Face's terms. Empty for a hub name whose config is not on this machine yet."""
     fm9g: Fm9gConfig | None = None
@@ -62,16 +71,22 @@ class ModelSpec:
 
 
 def load_model_spec(name: str) -> ModelSpec:
-    """`name` is a config file, a folder with a config.json, or a hub name. Nothing is downloaded."""
-    path = Path(name, "config.json") if os.path.isdir(name) else Path(name)
+    """`name` is a config file, a model's or an adapter's folder, or a hub name. Nothing is downloaded."""
+    if not local_file(name, CONFIG_NAME):
+        name = adapter_base(name) or name
+    path = Path(name, CONFIG_NAME) if os.path.isdir(name) else Path(name)
     if not os.path.exists(path) and is_hub_name(name):
-        cached = cached_hub_file(name, "config.json")
+        cached = cached_hub_file(name, CONFIG_NAME)
         if not cached:
             return ModelSpec(name, {})
         path = cached
+    if os.path.islink(path):
+        check_is_downloaded(path)
     spec = replace(_read_model_config(path), name=name)
-    if spec.config.get("is_encoder_decoder") or spec.config.get("model_type") in ("t5", "mt5", "bart"):
+    if spec.config.get("is_encoder_decoder", spec.config.get("model_type") in ("t5", "mt5", "bart")):
         raise InputError(f"{name} is an encoder-decoder model.", CAUSAL_ONLY)
+    if spec.config.get("quantization_config") or spec.text_config.get("quantization_config"):
+        raise InputError(f"{name} is quantised, so its weights cannot be trained.", UNQUANTISED_ONLY)
     return spec
 
 
@@ -79,7 +94,8 @@ def _read_model_config(path: Path) -> ModelSpec:
     content, warnings = read_config(path)
     if not isinstance(content, LocatedObject):
         raise InputError(f"{path} is not a model config.", 'It should read like {"dim_model": 4096, ...}.')
-    if is_fm9g_config(content):
+    # CPM-Ant, FM9G's forerunner, shares some of its keys.
+    if is_fm9g_config(content) and content.get("model_type") != "cpmant":
         fm9g, more_warnings = read_fm9g_config(content)
         return ModelSpec(str(path), fm9g.to_hugging_face(), fm9g, (*warnings, *more_warnings))
     if not isinstance(content.get("model_type"), str):
@@ -111,8 +127,9 @@ def check_same_shape(stored: JsonObject, config: JsonObject, checkpoint: Path) -
 
 
 def brings_own_config(pretrained: str) -> bool:
-    """Whether `pretrained_model` is a Hugging Face model, rather than bare FM9G weights."""
+    """Whether `pretrained_model` is a Hugging Face model or an adapter of one, rather than bare FM9G weights."""
     path = Path(os.path.expanduser(pretrained))
     if pretrained and os.path.isdir(path):
-        return (path / "config.json").is_file() and not any(path.glob("*.pt"))
+        has_config = any(os.path.lexists(path / name) for name in (CONFIG_NAME, ADAPTER_CONFIG_NAME))
+        return has_config and not fm9g_files(path)
     return bool(pretrained) and is_hub_name(pretrained)

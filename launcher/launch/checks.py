@@ -11,6 +11,7 @@ from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import ParallelDims, check_tensor_parallel
+from launcher.config.positions import positions_of
 from launcher.data.sources.files import check_source
 from launcher.data.tokenizers.locate import choose_tokenizer
 from launcher.errors import InputError, LaunchError, raise_all
@@ -19,6 +20,7 @@ from launcher.hardware.host import usable_memory
 from launcher.hardware.network import port_is_free
 from launcher.launch.findings import Findings
 from launcher.launch.plan import LaunchPlan
+from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
 from launcher.sizing.fit import fits, suggestions, workload_of
@@ -74,6 +76,14 @@ def _check_folders(paths: RunPaths, findings: Findings) -> None:
 
 def _check_training(plan: LaunchPlan, findings: Findings) -> None:
     job, model = plan.job, None
+    weights = plan.start.weights if plan.start and not job.data.only_run_dataloader else ""
+    try:
+        check_weights(weights, plan.requested)
+    except InputError as error:
+        # The model config may then be the default one, and all that could be said of it would mislead.
+        findings.block(error)
+        _check_data(job, findings)
+        return
     # A config that is missing is a problem of the plan already.
     if os.path.exists(job.model.config_path) or is_hub_name(job.model.config_path):
         with findings.collecting(certain=True):
@@ -83,6 +93,8 @@ def _check_training(plan: LaunchPlan, findings: Findings) -> None:
         choose_tokenizer(job.model.tokenizer_path, model.vocab_size if model else None)
     _check_data(job, findings)
     if model and not job.data.only_run_dataloader:
+        findings.warn(*other_config_warnings(weights, model))
+        _check_positions(model, job.batch.max_length, findings)
         _check_model(plan, model, findings)
 
 
@@ -104,6 +116,16 @@ def _check_data(job: TrainJob, findings: Findings) -> None:
     more = len(missing.problems) - MISSING_SOURCES_SHOWN
     if more > 0:
         findings.block(InputError(f"{more} more sources have such problems.", f"See {job.data.dataset_config}."))
+
+
+def _check_positions(model: ModelSpec, max_length: int, findings: Findings) -> None:
+    positions = positions_of(model)
+    if not positions or max_length <= positions.count:
+        return
+    if positions.is_table:
+        findings.block(positions.refusal(max_length), certain=True)
+    else:
+        findings.warn(positions.warning(max_length))
 
 
 def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None:

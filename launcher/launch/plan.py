@@ -8,6 +8,7 @@ from launcher.config.fm9g.arguments import wrapper_args
 from launcher.config.job import TrainJob
 from launcher.config.launching import RecoverySettings, SchedulerSettings
 from launcher.config.parallel import BatchLayout, ParallelDims, batch_layout
+from launcher.config.positions import with_max_length
 from launcher.config.settings import Settings
 from launcher.config.trainer_args import render_trainer_args, with_arguments
 from launcher.errors import InputError
@@ -17,6 +18,7 @@ from launcher.launch.capabilities import Capabilities
 from launcher.launch.command import EntryPoint, choose_entry_point, launch_variables, torchrun_command
 from launcher.launch.devices import devices_to_request, local_devices
 from launcher.launch.findings import Findings, PlanWarning, Problem
+from launcher.launch.length import lowered_default
 from launcher.launch.nodes import Nodes, check_master_addr, nodes_to_request, port_of_run, running_nodes
 from launcher.launch.resolve import resolve_job, with_implied_values
 from launcher.launch.topology import Rendezvous, Topology
@@ -142,11 +144,18 @@ def make_plan(
     topology = _topology(settings, nodes, capabilities, environ, findings)
 
     job = resolve_job(settings, paths, frozen_configs or {}, findings)
-    entry_point = choose_entry_point(settings.entry.script, _entry_args(settings, job, findings), environ)
-    start = batch = None
+    env = launch_variables(settings, paths, topology, environ)
+    rendered, start, batch = job, None, None
     if settings.bundled:
         job = with_arguments(job, settings.extra_args)
         start, batch = _start_and_batch(job, paths, topology, settings.chosen("n_gpus"), findings)
+        lowered = lowered_default(requested, job, paths, start, is_frozen=frozen_configs is not None)
+        if lowered:
+            job, rendered = with_max_length(job, lowered.max_length), with_max_length(rendered, lowered.max_length)
+            requested = requested.derive(lowered.reason, max_length=lowered.max_length)
+            findings.derive(lowered.reason, max_length=lowered.max_length)
+            env |= lowered.env
+    entry_point = choose_entry_point(settings.entry.script, _entry_args(settings, rendered, findings), environ)
     findings.warn(*idle_settings(settings, job, capabilities, topology.devices.kind, environ), *likely_slips(requested))
 
     shown = settings
@@ -162,7 +171,7 @@ def make_plan(
         capabilities=capabilities,
         scheduler=shown.scheduler,
         recovery=shown.recovery,
-        env=launch_variables(settings, paths, topology, environ),
+        env=env,
         start=start,
         batch=batch,
         warnings=tuple(findings.warnings),

@@ -8,6 +8,7 @@ from launcher.config.fields import SettingValue
 from launcher.config.job import JobPaths, TrainJob
 from launcher.config.locate import BUNDLED, DATASET, MODEL, config_name, find_config, is_hub_name, missing_config
 from launcher.config.model import brings_own_config
+from launcher.config.model_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, tokenizer_home
 from launcher.config.settings import Settings
 from launcher.errors import InputError
 from launcher.launch.findings import Findings
@@ -32,8 +33,10 @@ def with_implied_values(requested: Settings) -> Settings:
     # No shell expands `~` in a JSON file or after `=`.
     homes = {key: os.path.expanduser(requested.text(key)) for key in PATH_KEYS if requested.text(key).startswith("~")}
     entry_point = "bundled entry point" if requested.bundled else "another entry point"
+    # What an earlier launch of the run derived may have been for another model.
+    fresh = requested if requested.chosen("max_length") else requested.without("max_length")
     return (
-        requested.derive("~ expanded", **homes)
+        fresh.derive("~ expanded", **homes)
         .derive("pretrained_model", **_from_pretrained_model(requested))
         .derive(entry_point, **_entry_point_defaults(requested))
     )
@@ -44,8 +47,8 @@ def _from_pretrained_model(requested: Settings) -> dict[str, SettingValue]:
     pretrained = os.path.expanduser(requested.text("pretrained_model"))
     if not brings_own_config(pretrained):
         return {}
-    keys = ("model_config", "tokenizer_path")
-    return {key: pretrained for key in keys if requested.layer(key) < requested.layer("pretrained_model")}
+    brought = {"model_config": pretrained, "tokenizer_path": tokenizer_home(pretrained)}
+    return {key: value for key, value in brought.items() if requested.layer(key) < requested.layer("pretrained_model")}
 
 
 def _entry_point_defaults(requested: Settings) -> dict[str, SettingValue]:
@@ -89,13 +92,14 @@ def _model_config(settings: Settings, findings: Findings) -> str:
     if not name:
         # A train config that is given as a path may have its model config beside it, as in an FM9G folder.
         name = config_name(train_config)
-        beside = Path(train_config).parent.parent / MODEL / f"{name}.json"
+        beside = Path(os.path.expanduser(train_config)).parent.parent / MODEL / f"{name}.json"
         if "/" in train_config and os.path.isfile(beside):
             return str(beside)
     elif settings.bundled and not find_config(MODEL, name):
         is_on_hub = is_hub_name(name) and ("/" in name or name == settings.text("pretrained_model"))
-        if is_on_hub or os.path.isfile(os.path.join(name, "config.json")):
-            return name
+        folder = os.path.expanduser(name)
+        if is_on_hub or any(os.path.lexists(Path(folder, file)) for file in (CONFIG_NAME, ADAPTER_CONFIG_NAME)):
+            return folder
     return _config_path(MODEL, name, settings.bundled, findings, needed=settings.entry.pass_settings)
 
 

@@ -20,7 +20,7 @@ from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.checkpoint.checkpointer import Checkpointer
 from launcher.pretrain.checkpoint.hf_files import make_hf_files
-from launcher.pretrain.checkpoint.load import load_checkpoint, verified_start
+from launcher.pretrain.checkpoint.load import load_checkpoint, stored_weights, verified_start
 from launcher.pretrain.dataloader import DataLoader
 from launcher.pretrain.distributed.context import DistributedContext, init_distributed
 from launcher.pretrain.distributed.parallel_model import ParallelModel
@@ -32,13 +32,15 @@ from launcher.pretrain.metrics.logger import MetricsLogger
 from launcher.pretrain.metrics.memory import MemoryMonitor
 from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.model.blocks import apply_activation_checkpointing, apply_compile
-from launcher.pretrain.model.build import build_meta_model, check_positions, load_config, recipe_for
+from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
 from launcher.pretrain.model.inputs import Collator, uses_flash
 from launcher.pretrain.model.onednn import apply_onednn
+from launcher.pretrain.model.positions import extend_positions, with_fitting_default
 from launcher.pretrain.model.probe import probe
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.structure import blocks_of, count_parameters, stored_tensors, trained_parameters
 from launcher.pretrain.model.traits import Isolation
+from launcher.pretrain.model.tying import untie_as_stored
 from launcher.pretrain.model.weights import open_weights
 from launcher.pretrain.objective import NextTokenObjective
 from launcher.pretrain.optim.adamw import AdamW
@@ -73,7 +75,7 @@ class _Launch:
 def build_trainer(job: TrainJob) -> Trainer | None:
     """Every rank calls this. None under only_run_dataloader, which prints a report on the data instead."""
     launch, hf_model = _resolve(job)
-    context = launch.context
+    job, context = launch.job, launch.context
     # The data comes before the weights: its errors are the likelier, and show sooner.
     data = prepare_shared_data(DataConfig.of(job), launch.tokenizer, context)
     if job.data.only_run_dataloader:
@@ -150,6 +152,8 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     trust_remote_code = job.model.trust_remote_code
     config = load_config(load_model_spec(job.model.config_path), job.batch.max_length, trust_remote_code)
     spec = load_model_spec(job.model.config_path)  # Again: a hub model's config is on this machine only now.
+    job = with_fitting_default(job, config)
+    extend_positions(spec, config, job.batch.max_length, trust_remote_code)
     vocabulary = config.get_text_config().vocab_size
     tokenizer_name = choose_tokenizer(job.model.tokenizer_path, vocabulary, job.paths.vocab)
     tokenizer = load_tokenizer(tokenizer_name, trust_remote_code)
@@ -161,8 +165,9 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     if start.checkpoint and job.model.strict_state_dict:
         check_same_shape(start.checkpoint.manifest.model, spec.config, start.checkpoint.path)
     hf_model = build_meta_model(spec, config, job.seed, trust_remote_code)
-    check_positions(hf_model, job.batch.max_length)
-    if getattr(config, "router_aux_loss_coef", 0):
+    if start.checkpoint:
+        untie_as_stored(hf_model, stored_weights(start.checkpoint))
+    if getattr(config.get_text_config(), "router_aux_loss_coef", 0):
         logger.warning("router_aux_loss_coef is not applied, so nothing keeps the experts' loads even.")
 
     launch = _Launch(

@@ -92,7 +92,7 @@ class Checkpointer:
         assert self._latest
         began = time.perf_counter()
         export_live_model(
-            stored_tensors(self.hf_model),
+            self.hf_model,
             self.context,
             hf_files=self.hf_files() if self.context.is_main else {},
             target=self.folder / FINAL,

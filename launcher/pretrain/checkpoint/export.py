@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,36 +10,38 @@ from pathlib import Path
 import safetensors
 import safetensors.torch
 import torch
+import transformers
 from huggingface_hub import constants as hub_constants
-from huggingface_hub.serialization import StateDictSplit, split_state_dict_into_shards_factory
+from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from launcher import progress
+from launcher.config.model_folder import CONFIG_NAME
 from launcher.config.training import Precision
 from launcher.errors import LaunchError
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
-from launcher.pretrain.checkpoint.load import by_checkpoint_key, checksum_damage, read_tensors, stored_shapes
+from launcher.pretrain.checkpoint.layout import SavedLayout, empty_model
+from launcher.pretrain.checkpoint.load import by_checkpoint_key, checksum_damage, read_tensors, stored_weights
 from launcher.pretrain.checkpoint.save import explaining_write_errors
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
-from launcher.pretrain.model.structure import DTYPES
-from launcher.pretrain.model.weights import Shapes, shapes_of
+from launcher.pretrain.model.structure import DTYPES, stored_tensors
 from launcher.runs.checkpoints import Checkpoint, commit, unfinished_folder
 from launcher.runs.manifest import ExportMark
 from launcher.runs.tool_calls import ExportFormat
 from launcher.storage import JsonObject, replacing
 
 MAX_FILE_PARAMETERS = 2**30
-"""Of one safetensors file, and so of what an export holds in memory."""
-CONFIG_NAME = "config.json"
+"""Of one safetensors file, and so of what an export holds in memory. A block is never split, however large."""
 
 TensorReader = Callable[[list[str]], dict[str, Tensor]]
-"""Gives the named weights whole, on the CPU, in the export's precision."""
+"""Gives the named weights whole, on the CPU, in the types that the export has for them."""
 
 
 def export_live_model(
-    weights: dict[str, Tensor],
+    model: PreTrainedModel,
     context: DistributedContext,
     *,
     hf_files: HfFiles,
@@ -49,12 +50,15 @@ def export_live_model(
     mark: ExportMark,
 ) -> None:
     """Exports a model that is being trained. Every rank calls this; rank 0 writes, and alone needs `hf_files`."""
+    weights = stored_tensors(model)
+    dtype = DTYPES[precision]
+    empty = None if model.is_custom_code() else empty_model(type(model), model.config, dtype)
+    layout = SavedLayout(weights, empty, dtype)
 
     def gather(names: list[str]) -> dict[str, Tensor]:
         gathered = {}
         for name in names:
-            tensor = weights[name]
-            tensor = tensor.to(context.device, DTYPES[precision] if tensor.is_floating_point() else None)
+            tensor = weights[name].to(context.device, layout.weights[name].dtype)
             if isinstance(tensor, DTensor):
                 tensor = tensor.full_tensor()
             if context.is_main:
@@ -62,12 +66,11 @@ def export_live_model(
             progress.report(phase=progress.SAVING)
         return gathered
 
-    split = _split_into_files(shapes_of(weights), precision)
     if context.is_main:
         with _new_export(target, hf_files, mark) as folder:
-            _write_safetensors(folder, split, gather)
+            _write_safetensors(folder, layout, gather)
     else:
-        for names in split.filename_to_tensors.values():
+        for names in _split_into_files(layout).values():
             gather(names)
     context.barrier()
 
@@ -77,15 +80,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     problem = checksum_damage(checkpoint)
     if problem:
         raise LaunchError(f"{checkpoint.path} is damaged: {problem}.", "Export another --step.")
-    precision = precision or checkpoint.manifest.precision
-    dtype = DTYPES[precision]
-    shapes = stored_shapes(checkpoint)
-
-    def read(names: list[str]) -> dict[str, Tensor]:
-        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
-        read_tensors(checkpoint, by_checkpoint_key(tensors))
-        return tensors
-
+    dtype = DTYPES[precision or checkpoint.manifest.precision]
     hf_files = {
         name: (checkpoint.path / name).read_bytes()
         for name in checkpoint.manifest.files
@@ -94,13 +89,33 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     config = json.loads(hf_files[CONFIG_NAME])
     config["dtype"] = str(dtype).removeprefix("torch.")
     hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config) if format == "fm9g" else config)
+    layout = SavedLayout(stored_weights(checkpoint), _empty_model_of(checkpoint, config, dtype), dtype)
+
+    def read(names: list[str]) -> dict[str, Tensor]:
+        tensors = {name: torch.empty_like(layout.weights[name], device="cpu") for name in names}
+        read_tensors(checkpoint, by_checkpoint_key(tensors))
+        return tensors
+
     mark = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
     with _new_export(target, hf_files, mark) as folder:
         if format == "fm9g":
             with replacing(folder / f"fm9g_live_checkpoint-{checkpoint.step}.pt") as file:
-                torch.save(weights_to_fm9g(read(list(shapes))), file)
+                torch.save(weights_to_fm9g(read(list(layout.weights))), file)
         else:
-            _write_safetensors(folder, _split_into_files(shapes, precision), read)
+            _write_safetensors(folder, layout, read)
+
+
+def _empty_model_of(checkpoint: Checkpoint, config: JsonObject, dtype: torch.dtype) -> PreTrainedModel | None:
+    """None if the model was trained with code of its own, which the checkpoint then has. It is not run here."""
+    module, _, _ = config.get("auto_map", {}).get("AutoModelForCausalLM", "").rpartition(".")
+    if f"{module}.py" in checkpoint.manifest.files:
+        return None
+    (name,) = config["architectures"]
+    model_class = getattr(transformers, name, None)
+    if not model_class:
+        hint = "Export it with the version that trained it, which run.json names."
+        raise LaunchError(f"{checkpoint.path} is a {name}, which this version of transformers lacks.", hint)
+    return empty_model(model_class, model_class.config_class.from_pretrained(checkpoint.path), dtype)
 
 
 @contextlib.contextmanager
@@ -115,22 +130,30 @@ def _new_export(target: Path, hf_files: HfFiles, mark: ExportMark) -> Iterator[P
         commit(target, mark)
 
 
-def _split_into_files(shapes: Shapes, precision: Precision) -> StateDictSplit:
-    """Decided from the shapes alone, so that the tensors can then be fetched one file at a time."""
-    itemsize = DTYPES[precision].itemsize
-    return split_state_dict_into_shards_factory(
-        shapes,
-        get_storage_size=lambda shape: math.prod(shape) * itemsize,
+def _split_into_files(layout: SavedLayout) -> dict[str, list[str]]:
+    """Each file's weights, by the model's names. Decided from the shapes alone, so they can be fetched file by file."""
+    parts = {names[0]: names for names in layout.parts()}
+    split = split_state_dict_into_shards_factory(
+        parts,
+        get_storage_size=lambda names: sum(layout.weights[name].numel() for name in names),
         filename_pattern=hub_constants.SAFETENSORS_WEIGHTS_FILE_PATTERN,
-        max_shard_size=MAX_FILE_PARAMETERS * itemsize,
+        max_shard_size=MAX_FILE_PARAMETERS,
     )
+    return {file: [name for key in keys for name in parts[key]] for file, keys in split.filename_to_tensors.items()}
 
 
-def _write_safetensors(folder: Path, split: StateDictSplit, read: TensorReader) -> None:
-    for file_name, names in split.filename_to_tensors.items():
-        _write_safetensors_file(folder / file_name, read(names))
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+def _write_safetensors(folder: Path, layout: SavedLayout, read: TensorReader) -> None:
+    files = _split_into_files(layout)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for file_name, names in files.items():
+        tensors = layout.convert(read(names))
+        _write_safetensors_file(folder / file_name, tensors)
+        weight_map |= dict.fromkeys(tensors, file_name)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors  # Before the next file's are read.
+    if len(files) > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         write_hf_files({hub_constants.SAFETENSORS_INDEX_FILE: _json_bytes(index)}, folder)
 
 

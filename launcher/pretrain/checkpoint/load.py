@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from launcher import progress
 from launcher.config.training import CheckpointSettings
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.pretrain.model.weights import Shapes, matching_tensors, shapes_of
+from launcher.pretrain.model.weights import matching_tensors, shapes_of
 from launcher.runs.checkpoints import Checkpoint, size_and_checksum
 from launcher.runs.resume import Start, choose_start
 
@@ -48,11 +49,11 @@ def checksum_damage(checkpoint: Checkpoint, rank: int = 0, world_size: int = 1) 
     return None
 
 
-def stored_shapes(checkpoint: Checkpoint) -> Shapes:
-    """The shapes of its weights, by their names in the model."""
+def stored_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The shapes and types of its weights, as tensors on the meta device, by their names in the model."""
     entries = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
     return {
-        key.removeprefix(WEIGHT_PREFIX): tuple(entry.size)
+        key.removeprefix(WEIGHT_PREFIX): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
         for key, entry in entries.items()
         if key.startswith(WEIGHT_PREFIX) and isinstance(entry, dcp.TensorStorageMetadata)
     }
@@ -72,7 +73,8 @@ def load_checkpoint(
     checkpoint: Checkpoint, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], strict: bool
 ) -> None:
     """Fills the model's and the optimizer's tensors. Unless `strict`, those that the checkpoint lacks are left."""
-    names = set(matching_tensors(shapes_of(weights), stored_shapes(checkpoint), str(checkpoint.path), strict))
+    stored = stored_weights(checkpoint)
+    names = set(matching_tensors(shapes_of(weights), shapes_of(stored), str(checkpoint.path), strict))
     tensors = by_checkpoint_key({name: weights[name] for name in names})
     for key, tensor in optimizer_state.items():
         _, _, parameter_name = key.partition(".")

@@ -14,7 +14,7 @@ from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModu
 from launcher.pretrain.distributed.tensor_parallel import apply_tensor_parallel, tensor_parallel_plan
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.structure import DTYPES, blocks_of
-from launcher.pretrain.model.weights import LazyWeights
+from launcher.pretrain.model.tensor_files import LazyWeights
 from launcher.pretrain.seeding import seed_generators
 
 
@@ -44,7 +44,7 @@ def parallelize(
             seed_generators(context.device, seed, zlib.crc32(prefix.encode()))
             recipe.init_weights(model, modules)
         for name in tensors.keys() & pretrained.keys():
-            tensors[name].copy_(pretrained[name]())
+            tensors[name].copy_(pretrained[name].read())
 
     blocks = blocks_of(model)
     in_blocks = {module for block in blocks.values() for module in block.modules()}

@@ -5,12 +5,19 @@ import os
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
-from launcher.config.model import CAUSAL_ONLY, ModelSpec
+from launcher.config.model import CAUSAL_ONLY, ModelSpec, load_model_spec
 from launcher.errors import InputError, first_line
 from launcher.pretrain.model.fm9g import Fm9gRecipe
 from launcher.pretrain.model.recipe import ModelRecipe
+from launcher.pretrain.model.tensor_files import download_adapter_config
 
 
 def recipe_for(spec: ModelSpec) -> ModelRecipe:
@@ -22,17 +29,23 @@ def recipe_for(spec: ModelSpec) -> ModelRecipe:
 def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> PreTrainedConfig:
     """Downloads it if need be. Raises InputError for a kind of model that cannot be trained."""
     try:
+        if not spec.config and download_adapter_config(spec.name):
+            spec = load_model_spec(spec.name)  # Now its base's.
         if os.path.isfile(spec.name) and "auto_map" not in spec.config:
             values = recipe_for(spec).config_defaults(max_length) | spec.config
             config = AutoConfig.for_model(**values)
         else:
             config = AutoConfig.from_pretrained(spec.name, trust_remote_code=trust_remote_code)
+    except InputError:
+        raise
     except Exception as error:  # From the hub, a validator, or the model's own code.
         raise _cannot_build(spec, error) from None
     if config.is_encoder_decoder:
         raise InputError(f"{spec.name} is an encoder-decoder model.", CAUSAL_ONLY)
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{spec.name} is quantised, so its weights cannot be trained.", "Use its unquantised version.")
+    has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_class:
+        problem = f"{spec.name} is a {config.model_type}, which AutoModelForCausalLM does not open."
+        raise InputError(problem, CAUSAL_ONLY)
     return config
 
 
@@ -42,20 +55,10 @@ def build_meta_model(spec: ModelSpec, config: PreTrainedConfig, seed: int, trust
     try:
         with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-    except (ValueError, ImportError, OSError) as error:
+    except Exception as error:  # A constructor checks its config by using it.
         raise _cannot_build(spec, error) from None
     recipe_for(spec).adapt(model)
     return model
-
-
-def check_positions(model: PreTrainedModel, max_length: int) -> None:
-    """Raises InputError if the model learns a table of positions, and a row would run past its end."""
-    limit = getattr(model.config, "max_position_embeddings", None) or max_length
-    tables = [name for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
-    if limit < max_length and any("pos" in name or name.endswith("wpe") for name in tables):
-        raise InputError(
-            f"max_length {max_length} is more than the model's {limit} positions.", f"Pass --max_length {limit}."
-        )
 
 
 def _matrix_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:

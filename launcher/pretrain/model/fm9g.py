@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from launcher.config.fm9g.model import Fm9gConfig
+from launcher.config.model_folder import fm9g_files
 from launcher.errors import InputError
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.structure import blocks_of
@@ -137,7 +138,7 @@ def fm9g_weights_file(path: Path) -> Path | None:
     """The `.pt` that `path` is or holds; None for a Hugging Face model."""
     if not path.is_dir():
         return path if path.exists() else None
-    files = sorted(path.glob("*.pt"))
+    files = fm9g_files(path)
     if len(files) > 1:
         raise InputError(f"{path} has {len(files)} .pt files.", f"Name one, such as {files[0]}.")
     return files[0] if files else None

@@ -1,5 +1,7 @@
 """Finding the parts of any transformers model."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -31,3 +33,8 @@ def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """Parameters and persistent buffers, with a tied head only once."""
     untied = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
     return {name: tensor for name, tensor in model.state_dict().items() if name in untied}
+
+
+def first_and_count(names: Collection[str]) -> str:
+    """Some tensors, as a message names them."""
+    return f"{min(names)} and {len(names) - 1} more" if len(names) > 1 else min(names)

@@ -1,63 +1,124 @@
-"""Pretrained weights, read one tensor at a time from mapped files."""
+"""Pretrained weights, fitted to the model and read one tensor at a time."""
 
-import functools
-import json
 import logging
-import pickle
-import zipfile
-from collections.abc import Callable
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
-import safetensors
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import cached_file
+from transformers import PreTrainedModel
 
+from launcher.config.model import UNQUANTISED_ONLY
+from launcher.config.model_folder import adapter_base
 from launcher.config.training import ModelSettings
-from launcher.errors import InputError, first_line
+from launcher.errors import InputError
+from launcher.pretrain.model.adapter import merge_adapter
+from launcher.pretrain.model.conversion import as_in_memory
 from launcher.pretrain.model.fm9g import fm9g_weights_file, name_from_fm9g
-from launcher.pretrain.model.structure import stored_tensors
+from launcher.pretrain.model.structure import first_and_count, stored_tensors
+from launcher.pretrain.model.tensor_files import (
+    LazyWeights,
+    download_adapter_config,
+    open_file,
+    open_hugging_face_files,
+)
+from launcher.pretrain.model.tying import tied_names, untie
 
 logger = logging.getLogger(__name__)
 
-LazyWeights = dict[str, Callable[[], Tensor]]
-"""For each tensor's name, a function that reads it."""
 Shapes = dict[str, tuple[int, ...]]
 
-HEAD = "lm_head.weight"
-FILE_NAMES = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
 # Buffers that older releases of transformers saved.
 OBSOLETE = ("inv_freq", ".attn.bias", ".masked_bias", ".attention.bias", ".position_ids", ".causal_mask")
+# The parts for images and sound, where AutoModelForCausalLM takes only the text part of a model.
+OTHER_SENSES = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector|vqmodel)\.")
 
 
 def open_weights(source: str, model: PreTrainedModel, settings: ModelSettings) -> LazyWeights:
-    """The tensors of a Hugging Face name or folder, or of an FM9G file or folder, by their names in `model`.
+    """The tensors of a Hugging Face model or adapter, or of an FM9G file or folder, by their names in `model`.
 
-    Raises InputError if they cannot be read, or do not fit the model.
+    Unties what the model ties and these weights do not. Raises InputError if they cannot be read, or do not fit.
     """
-    wanted = stored_tensors(model)
-    tied = model.state_dict().keys() - wanted.keys()
-    fm9g_file = fm9g_weights_file(Path(source))
-    found = _open_files([fm9g_file] if fm9g_file else _hugging_face_files(source), model)
-    if fm9g_file:
-        embedding = next(iter(wanted))
-        if HEAD in tied and HEAD in found and not torch.equal(found[HEAD](), found[embedding]()):
-            tied.remove(HEAD)  # The file's head is not tied, and would be dropped without a word.
-    elif wanted.keys() - found.keys() and found.keys() - wanted.keys() - tied:
-        logger.info(f"{source} is stored in a layout that transformers must convert, so each rank reads it whole.")
-        found = _converted_by_transformers(source, settings.trust_remote_code)
+    download_adapter_config(source)
+    base = adapter_base(source)
+    weights = _fitted(_open(base or source, model), model, base or source, settings.strict_state_dict)
+    if not base:
+        return weights
+    logger.info(f"The adapter {source} is merged into the weights of {base}, and all of them are trained.")
+    return _with_ties_settled(merge_adapter(source, weights, model, settings.strict_state_dict), model, source)
 
-    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    expected_shapes = shapes_of({name: wanted[name] for name in wanted if name in found or name not in frozen})
-    found_shapes = {name: tuple(read().shape) for name, read in found.items() if name not in tied}
-    names = matching_tensors(expected_shapes, found_shapes, source, strict=settings.strict_state_dict)
+
+def _open(source: str, model: PreTrainedModel) -> LazyWeights:
+    lone_file = fm9g_weights_file(Path(source))
+    stored = open_file(lone_file) if lone_file else open_hugging_face_files(source)
+    wanted = model.state_dict()
+    renamed = {name_from_fm9g(key) if name_from_fm9g(key) in wanted else key: stored[key] for key in stored}
+    return as_in_memory(renamed, model, source)
+
+
+def _fitted(found: LazyWeights, model: PreTrainedModel, source: str, strict: bool) -> LazyWeights:
+    found = _without_other_parts(_with_ties_settled(found, model, source), model, source)
+    wanted = stored_tensors(model)
+    for name in sorted(found.keys() & wanted.keys()):
+        stored = found[name].meta
+        if wanted[name].is_floating_point() and (not stored.is_floating_point() or stored.itemsize == 1):
+            raise InputError(f"{source} is quantised: its {name} is {stored.dtype}.", UNQUANTISED_ONLY)
+
+    # A frozen parameter, such as a table of sines, is computed.
+    optional = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    optional |= {name for name in wanted if _matches(model._keys_to_ignore_on_load_missing, name)}
+    expected = shapes_of({name: wanted[name] for name in wanted if name in found or name not in optional})
+    missing = expected.keys() - found.keys()
+    in_base = f"{model.base_model_prefix}."
+    if strict and missing and found.keys() <= expected.keys() and not any(name.startswith(in_base) for name in missing):
+        raise InputError(
+            f"{source} lacks {first_and_count(missing)}: it was saved without its output head.",
+            "If the head is the embedding, set tie_word_embeddings in the config. "
+            "To train a new head, pass --strict_state_dict 0.",
+        )
+    names = matching_tensors(expected, shapes_of({name: found[name].meta for name in found}), source, strict)
     return {name: found[name] for name in names}
+
+
+def _with_ties_settled(found: LazyWeights, model: PreTrainedModel, source: str) -> LazyWeights:
+    """As in transformers, any of a tied parameter's names will do, and two that differ are not tied after all."""
+    found = dict(found)
+    differing = []
+    for group in tied_names(model):
+        present = {name: found.pop(name) for name in group if name in found}
+        if not present:
+            continue
+        found[group[0]] = kept = present.pop(next(iter(present)))
+        for name, tensor in present.items():
+            if not torch.equal(tensor.read().float(), kept.read().float()):
+                found[name] = tensor
+                differing.append(name)
+                logger.warning(
+                    f"the config ties {name} to {group[0]}, but in {source} they differ, so they are untied."
+                )
+    untie(model, differing)
+    return found
+
+
+def _without_other_parts(found: LazyWeights, model: PreTrainedModel, source: str) -> LazyWeights:
+    """Leaves out what is known to have no place in the model. Any other extra tensor is a sign of a wrong config."""
+    extra = found.keys() - model.state_dict().keys()
+    buffers = {name for name in extra if name.endswith(OBSOLETE)} | (extra & dict(model.named_buffers()).keys())
+    parts = {
+        name
+        for name in extra - buffers
+        if OTHER_SENSES.search(name) or _matches(model._keys_to_ignore_on_load_unexpected, name)
+    }
+    if parts:
+        logger.warning(
+            f"{source} has {first_and_count(parts)}, which {type(model).__name__} leaves out. So will the export."
+        )
+    return {name: tensor for name, tensor in found.items() if name not in buffers and name not in parts}
+
+
+def _matches(patterns: Iterable[str] | None, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
 
 
 def shapes_of(tensors: dict[str, Tensor]) -> Shapes:
@@ -77,9 +138,9 @@ def matching_tensors(expected: Shapes, found: Shapes, source: str, strict: bool)
     unexpected = found.keys() - expected.keys()
     differences = []
     if missing:
-        differences.append(f"lacks {_first_and_count(missing)}")
+        differences.append(f"lacks {first_and_count(missing)}")
     if unexpected:
-        differences.append(f"has an extra {_first_and_count(unexpected)}")
+        differences.append(f"has an extra {first_and_count(unexpected)}")
     if not differences:
         return shared
 
@@ -90,58 +151,3 @@ def matching_tensors(expected: Shapes, found: Shapes, source: str, strict: bool)
         raise InputError(f"{problem}.", "Check the model config, or pass --strict_state_dict 0 to load what matches.")
     logger.warning(f"{problem}; what it lacks keeps its new weights.")
     return shared
-
-
-def _first_and_count(names: set[str]) -> str:
-    return f"{min(names)} and {len(names) - 1} more" if len(names) > 1 else min(names)
-
-
-def _open_files(files: list[Path], model: PreTrainedModel) -> LazyWeights:
-    """Their tensors, by the model's name for each, or by the file's where the model has no such tensor."""
-    wanted = stored_tensors(model)
-    found = {}
-    for file in files:
-        for key, read in _open_file(file).items():
-            spellings = (key, name_from_fm9g(key), f"{model.base_model_prefix}.{key}")
-            name = next((spelling for spelling in spellings if spelling in wanted), key)
-            if name in wanted or not name.endswith(OBSOLETE):
-                found[name] = read
-    return found
-
-
-def _hugging_face_files(source: str) -> list[Path]:
-    reason = "it has no weights"
-    for file_name in FILE_NAMES:
-        try:
-            path = Path(cached_file(source, file_name) or "")
-            if path.suffix != ".json":
-                return [path]
-            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-            return [Path(cached_file(source, shard)) for shard in shards]
-        except (OSError, ValueError) as error:
-            if file_name not in str(error):  # Something worse than that this one file is absent.
-                reason = first_line(error)
-    raise InputError(f"Cannot load {source}: {reason}.", "It needs model.safetensors, pytorch_model.bin or a .pt file.")
-
-
-def _open_file(path: Path) -> LazyWeights:
-    try:
-        if path.suffix == ".safetensors":
-            file = safetensors.safe_open(path, "pt")
-            return {key: functools.partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        hint = "Only tensors are loaded, since anything else could run code. Save its state_dict alone."
-        raise InputError(f"{path} is not a plain file of tensors.", hint) from None
-    except (OSError, EOFError, RuntimeError, LookupError, safetensors.SafetensorError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)[:200]}", "Is it damaged, or cut short?") from None
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise InputError(f"{path} is not a flat dictionary of tensors.", "Save the model's state_dict alone.")
-    return {key: tensor.detach for key, tensor in tensors.items()}
-
-
-def _converted_by_transformers(source: str, trust_remote_code: bool) -> LazyWeights:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        source, trust_remote_code=trust_remote_code, output_loading_info=True
-    )
-    return {name: tensor.detach for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}

@@ -1,0 +1,66 @@
+"""What can be told about the starting weights before the launch, without opening them."""
+
+import os
+from pathlib import Path
+
+from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.model_folder import (
+    CONFIG_NAME,
+    adapter_base,
+    check_has_peft,
+    fm9g_files,
+    weight_files,
+)
+from launcher.config.settings import Settings
+from launcher.errors import InputError
+
+# These do not change what a model computes.
+WITHOUT_MATHS = ("_", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache", "fm9g")
+DIFFERENCES_SHOWN = 4
+
+
+def check_weights(weights: str, requested: Settings) -> None:
+    """Raises InputError if the ranks would find no weights under this name, or could not know their model."""
+    base = adapter_base(weights) if weights else None
+    if base:
+        check_has_peft(weights)
+    path = Path(base or weights)
+    if not weights or not path.exists():
+        return
+    if path.suffix == ".gguf":
+        raise InputError(f"{path} is a GGUF file, which cannot be trained.", "Use the model that it was made from.")
+    if path.is_dir() and not fm9g_files(path):
+        weight_files(path)
+    elif path.is_dir() or path.suffix not in (".safetensors", ".bin"):
+        return  # FM9G's, whose config is the default one unless another is named.
+    folder = path if path.is_dir() else path.parent
+    names_a_config = requested.chosen("model_config") or requested.chosen("config")
+    if names_a_config or not requested.text("pretrained_model") or requested.text("resume_ckpt"):
+        return
+    if not (folder / CONFIG_NAME).exists() and path.is_dir():
+        raise InputError(f"{path} has weights but no {CONFIG_NAME}.", "Name their config with --model_config.")
+    if (folder / CONFIG_NAME).exists() and not path.is_dir() and _is_hugging_face(folder):
+        hint = f"Name its folder, {folder}; or name a config with --model_config."
+        raise InputError(f"{path} is one file of a Hugging Face model.", hint)
+
+
+def other_config_warnings(weights: str, model: ModelSpec) -> list[str]:
+    """A warning if the weights have a Hugging Face config beside them, and the model's says something else."""
+    folder = Path(weights) if os.path.isdir(weights) else Path(weights).parent
+    if not os.path.exists(weights) or not model.config or not _is_hugging_face(folder):
+        return []
+    own = load_model_spec(str(folder)).config
+    keys = [key for key in own if not key.startswith(WITHOUT_MATHS) and not key.endswith("_token_id")]
+    changes = [
+        f"{key} {own[key]} -> {model.config[key]}" for key in keys if model.config.get(key, own[key]) != own[key]
+    ]
+    if not changes:
+        return []
+    return [f"{model.name} is not the config of the weights in {folder}: {', '.join(changes[:DIFFERENCES_SHOWN])}."]
+
+
+def _is_hugging_face(folder: Path) -> bool:
+    try:
+        return (folder / CONFIG_NAME).exists() and not fm9g_files(folder) and bool(load_model_spec(str(folder)).config)
+    except InputError:
+        return False
