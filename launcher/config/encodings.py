@@ -2,17 +2,26 @@
 
 import itertools
 import re
+from typing import NamedTuple
 
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+SEVEN_BIT = ("iso2022_jp_2", "iso2022_jp_ext", "iso2022_jp_2004", "iso2022_kr")
 # Given all of its hundred encodings to choose from, chardet misreads short files.
-CANDIDATES = (*UNICODE, "ascii", "cp1252", "gb18030", "cp949", "cp932", "euc_jp", "big5")
+CANDIDATES = (*UNICODE, *SEVEN_BIT, "ascii", "cp1252", "gb18030", "cp949", "cp932", "euc_jp", "big5")
 # One damaged byte makes chardet rule UTF-8 out for the whole file. So it is shown only as much as it needs, and
 # damage further on spoils only its own record.
 NON_ASCII_BYTES_SHOWN = 1024
 
 
-def detect_encoding(sample: bytes) -> str | None:
-    """Python's name for the encoding of a file that starts with `sample`. None if it is not text."""
+class Content(NamedTuple):
+    encoding: str | None
+    """Python's name for it. None if the file is not text."""
+    media_type: str | None = None
+    """Of a binary format that is known by its first bytes, such as application/zip."""
+
+
+def detect_content(sample: bytes) -> Content:
+    """What a file that starts with `sample` holds."""
     import chardet
 
     non_ascii = re.finditer(rb"[\x80-\xff]", sample)
@@ -23,12 +32,15 @@ def detect_encoding(sample: bytes) -> str | None:
         include_encodings=CANDIDATES,
         no_match_encoding="utf-8",
         compat_names=False,
-    )["encoding"]
+    )
+    encoding = found["encoding"]
+    if encoding is None and found["mime_type"] not in (None, "application/octet-stream"):
+        return Content(None, found["mime_type"])
     # ASCII is opened as UTF-8, since what follows the sample may well be that. Control characters, as in
     # a coloured log, make chardet call it binary, or give it the name of any encoding that contains ASCII.
-    if found not in UNICODE and sample.isascii():
-        return "utf-8"
-    return found
+    if encoding not in (*UNICODE, *SEVEN_BIT) and sample.isascii():
+        return Content("utf-8")
+    return Content(encoding)
 
 
 def describe_guess(path: object, encoding: str, text: str) -> str | None:

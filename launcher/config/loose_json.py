@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from launcher.config.keys import is_comment
 from launcher.config.values import NUMBER
@@ -33,6 +33,12 @@ class Number(str):
         return str(self)
 
 
+class Switch(str):
+    """A bare yes, no, on or off in YAML: a truth value where one is wanted, and otherwise a name."""
+
+    MEANINGS: ClassVar[dict[str, bool]] = {"yes": True, "on": True, "no": False, "off": False}
+
+
 class LocatedObject(dict[str, object]):
     """A JSON object that knows where its keys stand."""
 
@@ -40,6 +46,14 @@ class LocatedObject(dict[str, object]):
         super().__init__()
         self.path, self.line = path, line
         self.lines: dict[str, int] = {}
+        self.templates: set[str] = set()
+        """The keys whose values YAML's aliases repeat elsewhere. Such a key need not mean anything itself."""
+
+    def add(self, key: str, value: object, line: int) -> None:
+        """Raises if the key already has another value."""
+        if key in self and self[key] != value and not is_comment(key):
+            raise InputError(f"{self.path}:{line}: {shorten(key)} is also set on line {self.lines[key]}.", "Keep one.")
+        self[key], self.lines[key] = value, line
 
     def where(self, key: str = "") -> str:
         """`file:line` of a key, or of the object itself."""
@@ -55,6 +69,8 @@ def plain(content: object) -> Any:
     """The same content in the types that `json.loads` gives."""
     if isinstance(content, Number):
         return int(content) if re.fullmatch(r"[+-]?[\d_]{1,100}", content) else float(content)
+    if isinstance(content, Switch):
+        return Switch.MEANINGS[content.lower()]
     if isinstance(content, dict):
         return {key: plain(value) for key, value in content.items()}
     if isinstance(content, list):
@@ -138,13 +154,7 @@ class _Parser:
             if self.token != ":":
                 self._expected("a colon")
             self._advance()
-            value = self._value(depth + 1)
-            if key in content and content[key] != value and not is_comment(key):
-                raise InputError(
-                    f"{self.path}:{line}: {shorten(key)} is also set on line {content.lines[key]}.",
-                    "Keep one.",
-                )
-            content[key], content.lines[key] = value, line
+            content.add(key, self._value(depth + 1), line)
         return content
 
     def _string(self) -> str:

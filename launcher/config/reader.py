@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.config.encodings import describe_guess, detect_encoding
+from launcher.config.encodings import describe_guess, detect_content
 from launcher.config.fields import FieldSpec, SettingValue
 from launcher.config.keys import is_comment, likely_typo_of, match_key
 from launcher.config.loose_json import LocatedObject, parse_loose_json
@@ -25,7 +25,7 @@ def read_text(path: Path) -> tuple[str, list[str]]:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 10 MB, too large for a config.", "Is it a data file? Use --data.")
-    encoding = detect_encoding(raw)
+    encoding = detect_content(raw).encoding
     if not encoding:
         raise InputError(f"{path} is not a text file.", "Is it the right file? Save it as plain text, in UTF-8.")
     try:

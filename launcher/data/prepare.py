@@ -18,7 +18,7 @@ from launcher.data.cache.requests import RowRequest, build_missing
 from launcher.data.cache.workers import OnProgress
 from launcher.data.sampling.mixture import Mixture, SourceStream
 from launcher.data.sampling.pieces import CuttingRules
-from launcher.data.sources.files import SourceFiles, check_source, find_files
+from launcher.data.sources.files import check_source, find_files, left_out_notes
 from launcher.data.sources.parts import describe_encoding
 from launcher.data.sources.readers import inspect_file
 from launcher.data.tokenizers.base import Tokenizer
@@ -77,7 +77,7 @@ def prepare_data(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgre
     for source in sources:
         check_source(source)
         files = find_files(source)
-        notes += _files_left_out(source, files)
+        notes += left_out_notes(source.name, files)
         share = 0 if files.evaluation or eval_data else config.evaluation.eval_share
         training.append(_request(source, files.train, _training_layout(config, source, share), config, tokenizer))
         if not eval_data and (files.evaluation or share):
@@ -103,17 +103,6 @@ def prepare_data(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgre
         fingerprint=_fingerprint(streams, config),
         notes=notes + held_out_notes,
     )
-
-
-def _files_left_out(source: DataSource, files: SourceFiles) -> list[str]:
-    notes = []
-    if files.unread:
-        count = len(files.unread)
-        notes.append(f"{source.name}: {count} files of other kinds are not read, such as {files.unread[0]}.")
-    if files.evaluation:
-        count = len(files.evaluation) + len(files.unused)
-        notes.append(f"{source.name}: {count} validation or test files are not trained on.")
-    return notes
 
 
 def _training_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:

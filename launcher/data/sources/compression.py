@@ -30,7 +30,10 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}", "Is it damaged, or cut short?") from None
+        hint = "Is it damaged, or cut short?"
+        if "too much memory" in str(error):
+            hint = "It was packed with a long window. Pack it anew: zstd -dc --long=31 FILE | zstd -o NEW.zst"
+        raise InputError(f"Cannot read {path}: {first_line(error)}", hint) from None
 
 
 def detect_compression(path: str) -> str | None:

@@ -3,55 +3,47 @@
 import glob
 import importlib.util
 import os
-import re
+import stat
 import sysconfig
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
 
 from launcher.config.dataset import DataSource
 from launcher.config.locate import is_hub_name
-from launcher.data.sources.readers import FORMAT_BY_ENDING, format_ending
+from launcher.config.urls import refuse_url
+from launcher.data.sources.binary import LARGEST_POINTER
+from launcher.data.sources.compression import detect_compression
+from launcher.data.sources.copies import doubts_about_copies, linked_copies, missing_shards, named_copies
+from launcher.data.sources.left_out import NAMES_SHOWN, Reason, describe_left_out, some_of
+from launcher.data.sources.readers import FORMAT_BY_ENDING, has_data_name, inspect_file
+from launcher.data.sources.splits import Split, assign_splits, doubts_about_names
+from launcher.data.sources.walk import Listing, list_files
 from launcher.errors import InputError, first_line
 
-Split = Literal["train", "validation", "test"]
-
-NOT_DATA = {
-    "meta.json",
-    "dataset_info.json",
-    "dataset_infos.json",
-    "dataset_dict.json",
-    "state.json",
-    "readme.txt",
-    "readme.md",
-}
-SPLIT_WORDS: dict[str, Split] = {
-    "train": "train",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
-    "test": "test",
-}
-INDEX_FILES = ("index", "index.h5", "meta.json")
+# Of two names for one file, the one whose split comes first here is kept.
+SPLIT_ORDER: tuple[Split, ...] = ("train", "validation", "test", "unused")
 
 
 @dataclass(frozen=True)
 class SourceFiles:
     train: list[str]
     evaluation: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
-    """The test split, where there is a validation split too."""
-    unread: list[str] = field(default_factory=list)
-    """Files in a folder whose ending is no format of ours."""
+    left_out: dict[str, Reason] = field(default_factory=dict)
+    """Every other file of the source, or a folder of them."""
+    doubts: list[str] = field(default_factory=list)
+    """Sentences about what is read, where the names suggest a slip."""
 
 
 def check_source(source: DataSource) -> None:
-    """Raise for what can be known to be wrong without reading the data or asking a hub."""
+    """Raise for what can be known to be wrong without going through the data or asking a hub."""
     if source.options.transforms and not os.path.isfile(source.options.transforms):
         hint = "A relative path starts at the dataset config's folder."
         raise InputError(f"The transform {source.options.transforms} ({source.where}) does not exist.", hint)
     if not _hub_dataset(source):
-        find_files(source)
+        first = next(iter(_regular_files(source, _local_path(source))[1]))
+        # Token ids and LFS pointers are worth a look before the job has waited in a queue.
+        is_suspect = not has_data_name(first) or os.path.getsize(first) <= LARGEST_POINTER
+        if is_suspect and not detect_compression(first):
+            inspect_file(first, source)
     elif not importlib.util.find_spec("datasets"):
         raise InputError(
             f"{source.path} is no file, and hub datasets need the `datasets` package.", "pip install datasets"
@@ -63,35 +55,33 @@ def find_files(source: DataSource) -> SourceFiles:
     hub_dataset = _hub_dataset(source)
     if hub_dataset:
         return _download(*hub_dataset[:3])
-    path = os.path.expanduser(source.path)
-    if path.startswith("python:"):
-        path = os.path.join(glob.escape(sysconfig.get_path("stdlib")), path.removeprefix("python:"))
-    matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
-    if not matches:
-        raise InputError(
-            f"The data {source.path} ({source.where}) does not exist.",
-            "Supply it, or name yours with --data FILE or --dataset_config. Paths start at the working directory.",
-        )
-    unread: list[str] = []
-    files = list(dict.fromkeys(file for match in matches for file in _files_in(match, unread)))
-    if not files:
-        raise InputError(
-            f"{source.path} ({source.where}) has no data files.", f"Known endings: {' '.join(FORMAT_BY_ENDING)}."
-        )
-    found = _by_split(files, path) if os.path.isdir(path) else SourceFiles(files)
-    return replace(found, unread=unread)
+    path = _local_path(source)
+    listing, stats = _regular_files(source, path)
+    if os.path.isdir(path):
+        splits, doubts = assign_splits(list(stats), listing.declared)
+        doubts += missing_shards(stats)[:NAMES_SHOWN]
+    else:
+        splits = dict.fromkeys(stats, "train")
+        doubts = doubts_about_names([file for file in stats if has_data_name(file)])
+
+    left_out = linked_copies(sorted(stats, key=lambda file: SPLIT_ORDER.index(splits[file])), stats)
+    by_split = []
+    for split in SPLIT_ORDER:
+        files = [file for file in stats if splits[file] == split and file not in left_out]
+        left_out |= named_copies(files, stats)
+        by_split.append([file for file in files if file not in left_out])
+    train, validation, test, unused = by_split
+    left_out |= dict.fromkeys(unused + test if validation else unused, Reason.OTHER_SPLIT)
+    doubts += doubts_about_copies(train)
+    return SourceFiles(
+        train, validation or test, listing.left_out | left_out, [*dict.fromkeys(listing.doubts), *doubts]
+    )
 
 
 def left_out_notes(source_name: str, files: SourceFiles) -> list[str]:
-    """What the user should hear about the files that are not trained on."""
-    notes = []
-    if files.unread:
-        count = len(files.unread)
-        notes.append(f"{source_name}: {count} files of other kinds are not read, such as {files.unread[0]}.")
-    if files.evaluation:
-        count = len(files.evaluation) + len(files.unused)
-        notes.append(f"{source_name}: {count} validation or test files are not trained on.")
-    return notes
+    """What the user should hear about the files that are not trained on, or that perhaps should not be."""
+    held_out = [f"Not trained on (evaluation data): {some_of(files.evaluation)}."] if files.evaluation else []
+    return [f"{source_name}: {note}" for note in (*held_out, *describe_left_out(files.left_out), *files.doubts)]
 
 
 def _hub_dataset(source: DataSource) -> list[str] | None:
@@ -103,44 +93,53 @@ def _hub_dataset(source: DataSource) -> list[str] | None:
     return None
 
 
-def _files_in(path: str, unread: list[str]) -> list[str]:
-    """The data files at or under `path`. A folder's other files are added to `unread`."""
-    if not os.path.isdir(path):
-        return [path]
-    # FM9G's indexed folder. Its index only holds the offsets of lines, so either dialect, or none, will do.
-    indexed = os.path.join(path, "data.jsonl")
-    if os.path.isfile(indexed) and any(os.path.exists(os.path.join(path, name)) for name in INDEX_FILES):
-        return [indexed]
-    try:
-        entries = sorted(os.scandir(path), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from None
-    known = []
-    for entry in entries:
-        if entry.name.startswith((".", "__")) or entry.name.lower() in NOT_DATA:
-            continue
-        if entry.is_dir() or format_ending(entry.name) in FORMAT_BY_ENDING:
-            known.append(entry.path)
+def _local_path(source: DataSource) -> str:
+    path = os.path.expanduser(source.path)
+    if path.startswith("python:"):
+        return os.path.join(glob.escape(sysconfig.get_path("stdlib")), path.removeprefix("python:"))
+    return path
+
+
+def _regular_files(source: DataSource, path: str) -> tuple[Listing, dict[str, os.stat_result]]:
+    """What `path` stands for, and the status of each file of it that can be read. Raises if there is none."""
+    listing = list_files(path)
+    if not listing:
+        refuse_url("path", source.path, source.where)
+        raise InputError(
+            f"The data {source.path} ({source.where}) does not exist.",
+            "Supply it, or name yours with --data FILE or --dataset_config. Paths start at the working directory.",
+        )
+    stats = {}
+    for file in listing.files:
+        if f"{file}.aria2" in listing.left_out:  # aria2 writes under the final name, and in no order.
+            raise InputError(f"{file} is still being downloaded: {file}.aria2 lies beside it.", "Finish the download.")
+        status = _status(file)
+        if stat.S_ISREG(status.st_mode):
+            stats[file] = status
+        elif file == path:
+            raise InputError(
+                f"{file} is a pipe or a device, and data is read more than once.", "Save it as a regular file first."
+            )
         else:
-            unread.append(entry.path)
-    return [file for child in known for file in _files_in(child, unread)]
+            listing.left_out[file] = Reason.NOT_A_FILE
+    if not stats:
+        raise InputError(
+            " ".join([f"{source.path} ({source.where}) has no data files.", *describe_left_out(listing.left_out)]),
+            f"Known endings: {' '.join(FORMAT_BY_ENDING)}. A file that you name yourself may have any.",
+        )
+    return listing, stats
 
 
-def _by_split(files: list[str], root: str) -> SourceFiles:
-    split_of = {file: _split_named_in(os.path.relpath(file, root)) for file in files}
-    if "train" not in split_of.values():
-        return SourceFiles(files)
-    train = [file for file in files if split_of[file] in ("train", None)]
-    validation = [file for file in files if split_of[file] == "validation"]
-    test = [file for file in files if split_of[file] == "test"]
-    if validation:
-        return SourceFiles(train, evaluation=validation, unused=test)
-    return SourceFiles(train, evaluation=test)
-
-
-def _split_named_in(path: str) -> Split | None:
-    words = re.split(r"[^a-z]+", path.lower())
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+def _status(file: str) -> os.stat_result:
+    try:
+        return os.stat(file)
+    except OSError as error:
+        if os.path.islink(file):
+            raise InputError(
+                f"{file} is a broken link, to {os.readlink(file)}: {error.strerror}.",
+                "Fetch what it points to, or remove it. To copy a folder of links, use cp -L.",
+            ) from None
+        raise InputError(f"Cannot read {file}: {error.strerror}.", "Check its folder's permissions.") from None
 
 
 def _download(name: str, config: str = "", split: str = "") -> SourceFiles:
@@ -157,4 +156,5 @@ def _download(name: str, config: str = "", split: str = "") -> SourceFiles:
     if split not in files:
         raise InputError(f"{name} has no split {split!r}.", f"It has {', '.join(files)}: write hf:{name}::SPLIT.")
     held_out = [key for key in ("validation", "test") if key in files and key != split]
-    return SourceFiles(files[split], evaluation=files[held_out[0]] if held_out else [])
+    unused = {f"the split {key}": Reason.OTHER_SPLIT for key in files if key not in (split, *held_out[:1])}
+    return SourceFiles(files[split], files[held_out[0]] if held_out else [], unused)

@@ -6,12 +6,14 @@ Every dry run imports this module, so a reader imports its library inside its fu
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from launcher.config.dataset import DataSource
-from launcher.config.encodings import detect_encoding
-from launcher.data.sources.arrow import PARQUET_SIGNATURE, read_arrow, read_parquet, split_parquet
+from launcher.config.encodings import detect_content
+from launcher.data.sources.arrow import ARROW_FILE_SIGNATURE, PARQUET_SIGNATURE, read_arrow, read_parquet, split_parquet
+from launcher.data.sources.binary import is_text, not_text, refuse_lfs_pointer, starts_with_nul
 from launcher.data.sources.compression import COMPRESSED_ENDINGS, detect_compression, open_unpacked
 from launcher.data.sources.csv import read_csv
 from launcher.data.sources.json import read_json, read_json_lines
@@ -41,12 +43,23 @@ FORMATS = {
 }
 FORMAT_BY_ENDING = {ending: format for format, reader in FORMATS.items() for ending in reader.endings}
 SAMPLE_BYTES = 2**20
+FORMAT_BY_SIGNATURE = {PARQUET_SIGNATURE: FileFormat.PARQUET, ARROW_FILE_SIGNATURE + b"\0\0": FileFormat.ARROW}
+# What Hadoop, Spark and Hive call the files of their output, which may have no ending.
+PART_NAME = r"^(part-([mr]-)?\d{5}(-[0-9a-f-]+)?(\.c\d{3})?|\d{6}_\d)"
+DATA_NAME = re.compile(
+    rf"({'|'.join(map(re.escape, FORMAT_BY_ENDING))}|{PART_NAME})({'|'.join(map(re.escape, COMPRESSED_ENDINGS))})?$"
+)
 
 
 def format_ending(path: str) -> str:
     """The ending that names the format: `.jsonl` for both `a.jsonl` and `a.JSONL.gz`."""
     stem, ending = os.path.splitext(path.lower())
     return os.path.splitext(stem)[1] if ending in COMPRESSED_ENDINGS else ending
+
+
+def has_data_name(path: str) -> bool:
+    """Whether a file of this name is read when it lies in a folder."""
+    return DATA_NAME.search(path.rpartition("/")[2].lower()) is not None
 
 
 def split_file(path: str, source: DataSource) -> list[FilePart]:
@@ -66,7 +79,9 @@ def inspect_file(path: str, source: DataSource) -> FilePart:
     with open_unpacked(path, compression) as file:
         sample = file.read(SAMPLE_BYTES)
         size = os.path.getsize(path)
-    format = FileFormat.PARQUET if sample.startswith(PARQUET_SIGNATURE) else FORMAT_BY_ENDING.get(format_ending(path))
+    refuse_lfs_pointer(path, sample)
+    by_signature = (format for signature, format in FORMAT_BY_SIGNATURE.items() if sample.startswith(signature))
+    format = next(by_signature, FORMAT_BY_ENDING.get(format_ending(path)))
     encoding = None
     if format is None or FORMATS[format].is_text:
         encoding = _encoding_of(path, sample, source.options.data_encoding)
@@ -75,14 +90,16 @@ def inspect_file(path: str, source: DataSource) -> FilePart:
 
 
 def _encoding_of(path: str, sample: bytes, data_encoding: str) -> str:
-    encoding = _codec_name(data_encoding) if data_encoding else detect_encoding(sample)
-    # A data_encoding that was meant for the other files must not let an archive or a workbook through.
-    if encoding is None or "\0" in sample[:256].decode(encoding, "replace")[:64]:
-        raise InputError(
-            f"{path} is not a text file.",
-            f"Unpack or convert it to one of {' '.join(FORMAT_BY_ENDING)}. "
-            "If it is text, name its encoding with --data_encoding, such as utf-8.",
-        )
+    """Raises if the file is not text. `data_encoding` alone does not vouch for it: it may be meant for others."""
+    ending = format_ending(path)
+    has_text_ending = ending in FORMAT_BY_ENDING
+    named = _codec_name(data_encoding) if data_encoding else None
+    if named and has_text_ending and not starts_with_nul(sample, named):
+        return named
+    detected, media_type = detect_content(sample)
+    encoding = named or detected
+    if media_type or not encoding or not is_text(sample, encoding, ending, bool(named) or has_text_ending):
+        raise not_text(path, ending, media_type, " ".join(FORMAT_BY_ENDING))
     return encoding
 
 

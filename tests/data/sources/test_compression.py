@@ -1,6 +1,8 @@
 import bz2
 import gzip
 import lzma
+import shutil
+import subprocess
 from pathlib import Path
 
 import pyarrow
@@ -62,3 +64,12 @@ def test_zstd_may_begin_with_a_frame_that_holds_no_data():
 
 def test_gzip_may_end_in_padding():
     assert documents(write("a.txt.gz", gzip.compress(b"packed") + bytes(512))) == ["<s>[packed</s>]"]
+
+
+@pytest.mark.skipif(not shutil.which("zstd"), reason="there is no zstd program")
+def test_zstd_with_a_window_beyond_the_librarys_has_a_way_out():
+    write("a.txt.zst", subprocess.check_output(["zstd", "--long=31"], input=b"packed"))
+    with pytest.raises(InputError, match="Pack it anew") as refusal:
+        prepared("a.txt.zst")
+    subprocess.run(refusal.value.hint.partition(": ")[2].replace("FILE", "a.txt.zst"), shell=True, check=True)
+    assert documents("NEW.zst") == ["<s>[packed</s>]"]

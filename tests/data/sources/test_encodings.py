@@ -114,3 +114,11 @@ def test_a_cache_that_does_not_say_how_it_was_read_still_gets_a_warning(capfd):
     prepared("a.txt")
     (warning,) = capfd.readouterr().err.splitlines()
     assert all(words in warning for words in (LEGACY["gb18030"], "cached tokens", "--data_encoding"))
+
+
+@pytest.mark.parametrize(("encoding", "like"), [("iso2022_jp", "cp932"), ("iso2022_kr", "cp949")])
+def test_an_encoding_of_seven_bits_is_not_taken_for_ascii(encoding, like):
+    text = f"title\n{LEGACY[like]}\n{LEGACY[like]} 2\n"
+    data = prepared(write("a.txt", text.encode(encoding)))
+    assert texts(data.train) == documents(write("b.txt", text))
+    assert [encoding in note and LEGACY[like] in note for note in data.notes] == [True]

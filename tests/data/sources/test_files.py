@@ -27,7 +27,7 @@ def test_an_indexed_folder_loses_no_record_in_either_dialect(first_offset):
 def test_files_that_are_not_read_are_named():
     write("set/a.txt", "a")
     write("set/b.jsonl.zip", "b")
-    assert prepared("set").notes == ["set: 1 files of other kinds are not read, such as set/b.jsonl.zip."]
+    assert prepared("set").notes == ["set: Left out (no data format has such an ending): set/b.jsonl.zip."]
 
 
 def test_a_hugging_face_dataset(monkeypatch, tmp_path):
