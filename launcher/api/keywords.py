@@ -9,12 +9,10 @@ from datetime import timedelta
 from launcher.config.keys import likely_typo_of
 from launcher.config.layers import Flags
 from launcher.config.settings import SPECS
-from launcher.config.values import parse_value
+from launcher.config.values import TAKE_NAMES, parse_value
 from launcher.errors import InputError, shorten
 
 Words = Iterable[str | float | os.PathLike[str]]
-# On the command line, these take several names with commas between them.
-TAKE_NAMES = ("data", "eval_data", "hosts")
 WHERE = "keyword argument"
 
 

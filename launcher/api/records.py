@@ -1,20 +1,21 @@
 """Finding a run, and the settings with which it would be launched again."""
 
-import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher.config.layers import Flags, override, site_settings
 from launcher.config.settings import Settings
+from launcher.config.urls import refuse_url
+from launcher.data.sources.walk import list_files
 from launcher.errors import InputError
 from launcher.launch.resolve import PATH_KEYS
 from launcher.runs.ids import find_run
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import read_record
 
-# Where one launch ran says nothing about the next.
-OF_ONE_LAUNCH = ("node_rank", "master_addr", "skip_checks", "dependency")
+# Where one launch ran, and what it was allowed to pass over, says nothing about the next.
+OF_ONE_LAUNCH = ("node_rank", "master_addr", "skip_checks", "dependency", "restart_data")
 MAY_NAME_FILES = (*PATH_KEYS, "model_config", "dataset_config", "hosts", "ssh_config", "template", "cache_dir")
 
 
@@ -27,7 +28,10 @@ class RecordedLaunch:
 
 def work_folder(work_dir: str | os.PathLike[str] | None) -> str:
     """With none given, the site's default."""
-    return os.path.expanduser(work_dir or site_settings().entry.work_dir)
+    folder = os.path.expanduser(work_dir or site_settings().entry.work_dir)
+    if not os.path.isdir(folder):  # Version 0.1.0 took a URL for a folder's name, and its runs are there.
+        refuse_url("work_dir", folder, "command line" if work_dir else "the site's defaults")
+    return folder
 
 
 def find_named_run(work_dir: str | os.PathLike[str] | None, name: str) -> RunPaths:
@@ -44,7 +48,7 @@ def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] | N
         raise InputError("work_dir cannot change for a recorded run.", "Move the folder, and look for the run there.")
     paths = paths.absolute()
     record = read_record(paths)
-    settings = Settings.from_stored(record.given).without(*OF_ONE_LAUNCH)
+    settings = record.requested.without(*OF_ONE_LAUNCH)
     settings = settings.without(*(key for key in ("nnodes", "n_gpus") if not settings.chosen(key)))
 
     def is_found_from(directory: str) -> bool:
@@ -70,5 +74,5 @@ def _absolute_if_here(value: object) -> object:
     if not isinstance(value, str):
         return value
     names = [value] if os.path.exists(value) else [name.strip() for name in value.split(",")]
-    here = [name for name in names if os.path.exists(name) or glob.glob(name, recursive=True)]
+    here = [name for name in names if os.path.exists(name) or list_files(name)]
     return ",".join(os.path.abspath(name) if name in here else name for name in names) if here else value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config.fields import SettingValue
 from launcher.config.fm9g.import_wrapper import ImportedWrapper, import_wrapper
-from launcher.config.locate import BUNDLED, DATASET, MODEL, SITE_DEFAULTS, TRAIN
+from launcher.config.locate import BUNDLED, DATASET, MODEL, SITE_DEFAULTS, TRAIN, configs_named
 from launcher.config.settings import TRAIN_SPECS
 from launcher.errors import InputError
 from launcher.storage import Record
@@ -35,8 +35,10 @@ def init_folder(wrapper: Path | None) -> InitReport:
         files[SITE_DEFAULTS] = _site_defaults_text(imported.taken)
     written, kept = [], []
     for path, text in files.items():
-        if os.path.lexists(path):
-            kept.append(str(path))
+        # A copy in JSON would take the place of the user's own in YAML.
+        own = [path] if os.path.lexists(path) else configs_named(path.parent, path.stem)
+        if own:
+            kept.append(str(own[0]))
             continue
         path.parent.mkdir(exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
@@ -50,6 +52,7 @@ def _site_defaults_text(taken: dict[str, SettingValue]) -> str:
     for key, value in taken.items():
         sections.setdefault("pretrain" if key in TRAIN_SPECS else "launch", {})[key] = value
     text = json.dumps(sections, indent=2, ensure_ascii=False) + "\n"
-    if os.path.lexists(SITE_DEFAULTS) and SITE_DEFAULTS.read_bytes() != text.encode():
-        raise InputError(f"{SITE_DEFAULTS} exists.", f"Move it away, or add these to it: {json.dumps(sections)}")
+    own = configs_named(TRAIN, SITE_DEFAULTS.stem)
+    if own and own[0].read_bytes() != text.encode():
+        raise InputError(f"{own[0]} exists.", f"Move it away, or add these to it: {json.dumps(sections)}")
     return text

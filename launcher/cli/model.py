@@ -12,6 +12,7 @@ from launcher.cli.options import Command, Function, json_option, print_json, run
 from launcher.cli.run import enter_recorded_run
 from launcher.config.launching import Device
 from launcher.config.training import Precision
+from launcher.config.urls import refuse_url
 from launcher.console import columns
 from launcher.runs.tool_calls import EvalRequest, EvalResult, ExportFormat, GenerateRequest, GenerateResult
 
@@ -49,6 +50,7 @@ def export_command(
 ) -> None:
     """Write a checkpoint as a model that opens elsewhere."""
     if output:
+        refuse_url("output", output, "command line")
         output = os.path.abspath(os.path.expanduser(output))  # Before the directory changes.
     model = saved_model(enter_recorded_run(run_id, work_dir, {}), step)
     with _exiting_as_the_tool_did():

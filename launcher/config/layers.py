@@ -1,16 +1,16 @@
 """The merge: built-in defaults < train_configs/defaults.json < train_configs/NAME.json < flags."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.config.keys import canonical_key, is_comment, likely_typo_of, match_key
-from launcher.config.locate import SITE_DEFAULTS, TRAIN, find_config, missing_config
+from launcher.config.locate import SITE_DEFAULTS, TRAIN, configs_named, find_config, is_yaml, missing_config
 from launcher.config.loose_json import LocatedObject
 from launcher.config.model import brings_own_config
 from launcher.config.reader import read_config, read_section
 from launcher.config.settings import SPECS, Layer, Origin, Settings, SourcedValue
+from launcher.config.urls import refuse_url, refuse_urls
 from launcher.config.values import parse_value
 from launcher.errors import InputError, raise_all, shorten
 
@@ -18,7 +18,8 @@ Flags = Mapping[str, object]
 """Values by key, not validated yet: the text of the command line, or a program's keyword arguments."""
 
 SECTIONS = ("pretrain", "launch", "finetune")
-EXAMPLE = 'It should read like {"pretrain": {"lr": 1e-5}}.'
+JSON_EXAMPLE = 'It should read like {"pretrain": {"lr": 1e-5}}.'
+YAML_EXAMPLE = "The settings go below a line `pretrain:`, indented, as in `  lr: 1e-5`."
 # Two ways to say one thing: the higher layer wins.
 RIVALS = [("epochs", "train_iters"), ("data", "dataset_config"), ("global_batch_size", "grad_accum")]
 # These may stand together in one layer: the batch arithmetic checks them against each other.
@@ -48,7 +49,9 @@ def resolve(flags: Flags, extra_args: Sequence[str] = ()) -> Settings:
     finetune_at = file.finetune_at or site.finetune_at
     if finetune_at:
         settings = _without_lora(settings, finetune_at)
-    return _settle_rivals(settings)
+    settings = _settle_rivals(settings)
+    refuse_urls(settings, settings.given)
+    return settings
 
 
 def site_settings() -> Settings:
@@ -61,7 +64,9 @@ def override(settings: Settings, flags: Flags) -> Settings:
     top = max([Layer.FLAGS, *(one.layer for one in settings.given.values())]) + 1
     given = {**settings.given, **_parse_flags(flags, top)}
     derived = {key: one for key, one in settings.derived.items() if key not in flags}
-    return _settle_rivals(replace(settings, given=given, derived=derived))
+    settings = _settle_rivals(replace(settings, given=given, derived=derived))
+    refuse_urls(settings, [key for key in flags if settings.chosen(key)])
+    return settings
 
 
 def _parse_flags(flags: Flags, layer: int) -> dict[str, SourcedValue]:
@@ -96,6 +101,7 @@ def _train_config_path(settings: Settings) -> Path | None:
         return None
     path = find_config(TRAIN, name)
     if path is None:
+        refuse_url("config", name, settings["config"].where or "command line")
         raise missing_config(TRAIN, name)
     return path
 
@@ -106,7 +112,7 @@ def _default_config_applies(settings: Settings) -> bool:
     if brings_own_config(pretrained) or not settings.entry.pass_settings:
         return False
     if pretrained or settings.text("model_config"):
-        return os.path.exists(f"{TRAIN}/{settings.text('config')}.json")
+        return bool(configs_named(TRAIN, settings.names.config))
     return True
 
 
@@ -122,18 +128,22 @@ def _apply_config_key(file: _TrainConfig, config_flag: SourcedValue | None) -> N
 
 
 def _site_defaults() -> _TrainConfig:
-    return _read_train_config(SITE_DEFAULTS, Layer.SITE) if SITE_DEFAULTS.is_file() else _TrainConfig()
+    paths = configs_named(TRAIN, SITE_DEFAULTS.stem)
+    return _read_train_config(paths[0], Layer.SITE) if paths else _TrainConfig()
 
 
 def _read_train_config(path: Path, layer: Layer) -> _TrainConfig:
     content, warnings = read_config(path)
+    example = YAML_EXAMPLE if is_yaml(path) else JSON_EXAMPLE
     if not isinstance(content, LocatedObject):
-        raise InputError(f"{path} is not a train config.", EXAMPLE)
+        raise InputError(f"{path} is not a train config.", example)
     sections, unknown, finetune_at = [], [], ""
     for written, body in content.items():
         name, where = match_key(written, SECTIONS), content.where(written)
         if name is None:
-            _refuse_misplaced_key(written, where)
+            if written in content.templates and canonical_key(written) not in SPECS:
+                continue
+            _refuse_misplaced_key(written, where, example)
             if not is_comment(written):
                 unknown.append(f"{where}: unknown section {shorten(written)} is ignored.")
         elif name == "finetune":
@@ -141,21 +151,21 @@ def _read_train_config(path: Path, layer: Layer) -> _TrainConfig:
         elif isinstance(body, LocatedObject):
             sections.append(body)
         elif body is not None:
-            raise InputError(f"{where}: {name} must be an object, not {shorten(body)}.", EXAMPLE)
+            raise InputError(f"{where}: {name} must be an object, not {shorten(body)}.", example)
     if unknown and not sections:
-        raise InputError(f'{path} has no "pretrain" section.', EXAMPLE)
+        raise InputError(f'{path} has no "pretrain" section.', example)
     section = read_section(SPECS, *sections)
     given = {key: SourcedValue(value, Origin.FILE, section.where[key], layer) for key, value in section.values.items()}
     return _TrainConfig(given, [*warnings, *unknown, *section.warnings], finetune_at)
 
 
-def _refuse_misplaced_key(written: str, where: str) -> None:
+def _refuse_misplaced_key(written: str, where: str, example: str) -> None:
     near = likely_typo_of(written, SECTIONS)
     if near:
         raise InputError(f"Unknown section {shorten(written)} ({where}).", f"Did you mean {near}?")
     spec = SPECS.get(canonical_key(written))
     if spec and not spec.added:
-        raise InputError(f'{where}: {written} stands outside "pretrain".', EXAMPLE)
+        raise InputError(f'{where}: {written} stands outside "pretrain".', example)
 
 
 def _without_lora(settings: Settings, where: str) -> Settings:

@@ -10,8 +10,11 @@ PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = PACKAGE / "_bundled" if (PACKAGE / "_bundled").is_dir() else PACKAGE.parent
 TRAIN, MODEL, DATASET = "train_configs", "model_configs", "dataset_configs"
 SITE_DEFAULTS = Path(TRAIN, "defaults.json")
+YAML_ENDINGS = (".yaml", ".yml")
+# Of two configs with one name, that of the earlier ending is read.
+CONFIG_ENDINGS = (".json", *YAML_ENDINGS)
 FILE_ENDINGS = (
-    ".json",
+    *CONFIG_ENDINGS,
     ".jsonl",
     ".txt",
     ".model",
@@ -19,7 +22,8 @@ FILE_ENDINGS = (
     ".bin",
     ".csv",
     ".tsv",
-    ".gz",
+    *(".gz", ".bz2", ".xz", ".zst", ".zstd"),
+    ".arrow",
     ".parquet",
     ".safetensors",
 )
@@ -27,22 +31,38 @@ FILE_ENDINGS = (
 
 def find_config(folder: str, name: str) -> Path | None:
     """The file that `name` means among the configs of `folder`, one of TRAIN, MODEL and DATASET."""
-    stem = name.removesuffix(".json")
-    candidates = []
-    if name.lower().endswith(".json") or "/" in name:
-        candidates.append(Path(os.path.expanduser(name)))
+    stem, ending = _split_ending(name)
+    candidates = [Path(os.path.expanduser(name))] if ending or "/" in name else []
+    endings = [ending] if ending else CONFIG_ENDINGS
     for spelling in (stem, stem.strip().lower()):
-        candidates += [Path(folder, f"{spelling}.json"), BUNDLED / folder / f"{spelling}.json"]
+        candidates += [root / folder / f"{spelling}{one}" for root in (Path(), BUNDLED) for one in endings]
     # os.path, unlike pathlib, answers no for a name that is too long.
     return next((path for path in candidates if os.path.isfile(path)), None)
 
 
+def configs_named(folder: Path | str, stem: str) -> list[Path]:
+    """The files of that name in `folder`, in any format. The first is the one that is read."""
+    paths = (Path(folder, stem + ending) for ending in CONFIG_ENDINGS)
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in YAML_ENDINGS
+
+
 def config_names(folder: str) -> list[str]:
-    return sorted({path.stem for root in (Path(), BUNDLED) for path in (root / folder).glob("*.json")} - {"defaults"})
+    paths = (path for root in (Path(), BUNDLED) for path in (root / folder).glob("*"))
+    return sorted({path.stem for path in paths if path.suffix in CONFIG_ENDINGS} - {SITE_DEFAULTS.stem})
 
 
 def config_name(name: str) -> str:
-    return Path(name).name.removesuffix(".json")
+    return _split_ending(Path(name).name)[0]
+
+
+def _split_ending(name: str) -> tuple[str, str]:
+    """The ending is "" unless it is that of a config: `2.4b` has none."""
+    stem, ending = os.path.splitext(name)
+    return (stem, ending) if ending.lower() in CONFIG_ENDINGS else (name, "")
 
 
 def missing_config(folder: str, name: str) -> InputError:

@@ -98,6 +98,8 @@ class _Parser:
     def document(self) -> object:
         if self.kind == "end":
             raise InputError(f"{self.path} is empty.", "Write the config in it, or remove it.")
+        if self.kind == "word":
+            self._fail(f"expected a bracket, found {shorten(self.token)}", "If it is YAML, end its name in .yaml.")
         content = self._value(0)
         if self.kind != "end":
             self._expected("the end of the file")

@@ -8,8 +8,10 @@ from pathlib import Path
 from launcher.config.encodings import describe_guess, detect_content
 from launcher.config.fields import FieldSpec, SettingValue
 from launcher.config.keys import is_comment, likely_typo_of, match_key
+from launcher.config.locate import DATASET, MODEL, TRAIN, configs_named, is_yaml
 from launcher.config.loose_json import LocatedObject, parse_loose_json
 from launcher.config.values import parse_value
+from launcher.config.yaml import parse_yaml
 from launcher.errors import InputError, raise_all, shorten
 
 MAX_BYTES = 10_000_000
@@ -38,9 +40,13 @@ def read_text(path: Path) -> tuple[str, list[str]]:
 
 
 def read_config(path: Path) -> tuple[object, list[str]]:
-    """A config's content, as `parse_loose_json` gives it; and warnings about the file."""
+    """A config's content, as `parse_loose_json` gives it, be it JSON or YAML; and warnings about the file."""
     text, warnings = read_text(path)
-    return parse_loose_json(text, path), warnings
+    # In these folders a config goes by its name alone, so an edit of the other file would be lost without a word.
+    namesakes = configs_named(path.parent, path.stem) if path.parent.name in (TRAIN, MODEL, DATASET) else []
+    if namesakes[:1] == [path]:
+        warnings += [f"{other} is ignored: {path} has the same name. Keep one." for other in namesakes[1:]]
+    return (parse_yaml if is_yaml(path) else parse_loose_json)(text, path), warnings
 
 
 @dataclass
@@ -62,7 +68,7 @@ def read_section(specs: Mapping[str, FieldSpec], *objects: LocatedObject, extras
             try:
                 if key is not None and key in specs:
                     _take(section, specs[key], raw, content.where(written))
-                elif key is None and not is_comment(written):
+                elif key is None and not is_comment(written) and written not in content.templates:
                     section.warnings.append(_unknown_key(written, content.where(written), specs))
             except InputError as problem:
                 problems.append(problem)

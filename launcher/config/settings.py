@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 
+import launcher
 from launcher.config.fields import SettingValue, specs_of
 from launcher.config.launching import (
     EntrySettings,
@@ -15,7 +16,7 @@ from launcher.config.launching import (
 )
 from launcher.config.training import JOB_GROUPS
 from launcher.config.values import parse_value
-from launcher.errors import InputError
+from launcher.errors import InputError, shorten
 from launcher.storage import Record
 from launcher.strenum import StrEnum
 
@@ -154,15 +155,26 @@ class Settings:
         return StoredSettings(given={**self.given, **self.derived}, extra_args=self.extra_args)
 
     @classmethod
-    def from_stored(cls, stored: StoredSettings) -> "Settings":
+    def from_stored(cls, stored: StoredSettings, version: str) -> "Settings":
+        """`version` is that of the fmlaunch that stored them."""
         given, derived = {}, {}
         for key, one in stored.given.items():
             if key not in SPECS:
-                raise InputError(f"The stored settings have {key}, which this fmlaunch lacks.", "Upgrade fmlaunch.")
+                raise _from_another_version(f"the setting {shorten(key)}", version)
             if one.value is not None:
-                one = replace(one, value=parse_value(SPECS[key], one.value, "stored"))
+                try:
+                    one = replace(one, value=parse_value(SPECS[key], one.value, "stored"))
+                except InputError:
+                    raise _from_another_version(f"{key} {shorten(one.value)}", version) from None
             if one.source is Origin.DERIVED:
                 derived[key] = one
             else:
                 given[key] = one
         return cls(given, derived, stored.extra_args)
+
+
+def _from_another_version(what: str, version: str) -> InputError:
+    return InputError(
+        f"The run was launched by fmlaunch {version} with {what}, which this fmlaunch {launcher.__version__} lacks.",
+        "Use the fmlaunch that launched it, or a later one, on every node.",
+    )

@@ -1,17 +1,19 @@
 """A URL where a path is meant. To the file system, s3://bucket is a folder named `s3:`."""
 
 import re
+from collections.abc import Iterable
 
+from launcher.config.settings import Settings
 from launcher.errors import InputError, shorten
 
 # pathlib makes one slash of the two.
 URL = re.compile(r"\s*(?P<scheme>[a-z][a-z0-9+.-]+):/", re.I)
 SOURCE_KEYS = ("data", "eval_data", "path")
 SOURCE_SCHEMES = ("hf", "python")
-WRITTEN_KEYS = ("work_dir", "cache_dir")
+WRITTEN_KEYS = ("work_dir", "cache_dir", "output")
 LOCAL_PATH_KEYS = (
-    *WRITTEN_KEYS,
-    "config",
+    "work_dir",
+    "cache_dir",
     "model_config",
     "dataset_config",
     "dataset_dir",
@@ -27,6 +29,15 @@ LOCAL_PATH_KEYS = (
     "ssh_config",
     "template",
 )
+
+
+def refuse_urls(settings: Settings, keys: Iterable[str]) -> None:
+    """Raises if one of those settings takes a path, and is given a URL."""
+    for key in keys:
+        # Another entry point gets this text as it stands, and may know what to do with it.
+        is_passed_on = key == "tokenizer_path" and not settings.bundled
+        if key in LOCAL_PATH_KEYS and not is_passed_on:
+            refuse_url(key, settings.text(key), settings[key].where or "command line")
 
 
 def refuse_url(key: str, text: str, where: str) -> None:

@@ -13,6 +13,8 @@ from launcher.errors import InputError, closest, shorten
 NUMBER = r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?"
 # Counts end up in int64 tensors and index arithmetic.
 LARGEST = 10**15
+# These hold several names with commas between them, which a file or a program may give as a list.
+TAKE_NAMES = ("data", "eval_data", "hosts")
 
 
 def parse_value(spec: FieldSpec, raw: object, where: str) -> SettingValue:
@@ -49,6 +51,8 @@ def _adapter(spec: FieldSpec) -> TypeAdapter[SettingValue]:
 
 def _respell(spec: FieldSpec, raw: object) -> object:
     """Mend the spellings that pydantic does not know, and refuse those that it would guess at."""
+    if spec.key in TAKE_NAMES and isinstance(raw, list | tuple):
+        return ",".join(str(_respell_one(spec, name)) for name in raw)
     if not spec.is_list:
         return _respell_one(spec, raw)
     items = raw if isinstance(raw, list | tuple) else [raw]

@@ -2,13 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from pydantic import JsonValue
 
+import launcher
 from launcher import formats
+from launcher.config.dataset import SOURCE_SPECS
+from launcher.config.fields import FieldSpec
 from launcher.config.keys import match_key
-from launcher.config.loose_json import plain
+from launcher.config.loose_json import LocatedObject, plain
 from launcher.config.reader import read_config
 from launcher.config.settings import Settings, StoredSettings
 from launcher.errors import InputError
@@ -22,6 +27,8 @@ class FrozenJob(RecordFile):
 
     FORMAT = formats.JOB
 
+    version: str = "0.1.0"
+    """Of the fmlaunch that wrote it. The first release did not say."""
     directory: str
     settings: StoredSettings
     configs: dict[str, object]
@@ -34,7 +41,12 @@ class FrozenJob(RecordFile):
             settings = settings.derive("the job", nnodes=topology.nnodes)
             if topology.devices.per_node:
                 settings = settings.derive("the job", n_gpus=topology.devices.per_node)
-        return cls(directory=os.getcwd(), settings=settings.to_stored(), configs=_configs_of(plan))
+        return cls(
+            version=launcher.__version__,
+            directory=os.getcwd(),
+            settings=settings.to_stored(),
+            configs=_configs_of(plan),
+        )
 
     @classmethod
     def load(cls, path: Path) -> "FrozenJob":
@@ -45,7 +57,7 @@ class FrozenJob(RecordFile):
 
     @property
     def requested(self) -> Settings:
-        return Settings.from_stored(self.settings)
+        return Settings.from_stored(self.settings, self.version)
 
     @property
     def text(self) -> str:
@@ -53,7 +65,8 @@ class FrozenJob(RecordFile):
         stored = self.settings.to_json()
         given = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored["given"].items())
         return (
-            f'{{"format": {self.FORMAT.version}, "directory": {json.dumps(self.directory)},\n'
+            f'{{"format": {self.FORMAT.version}, "version": {json.dumps(self.version)},\n'
+            f' "directory": {json.dumps(self.directory)},\n'
             f' "settings": {{"extra_args": {json.dumps(stored["extra_args"])}, "given": {{\n{given}}}}},\n'
             f' "configs": {json.dumps(self.configs)}}}'
         )
@@ -95,20 +108,27 @@ def _configs_of(plan: LaunchPlan) -> dict[str, object]:
     configs: dict[str, object] = {}
     for key, path in files.items():
         if os.path.isfile(path):
-            content = _standalone(Path(path))
+            content = _standalone(Path(path), SOURCE_SPECS if key == "dataset_config" else {})
             # A config that names its own code has to stay beside it.
             if not (isinstance(content, dict) and "auto_map" in content):
                 configs[key] = content
     return configs
 
 
-def _standalone(path: Path) -> JsonValue:
-    """A config's content, with the paths that start at its own folder made absolute."""
-    content: JsonValue = plain(read_config(path)[0])
-    for entry in content if isinstance(content, list) else [content]:
-        if not isinstance(entry, dict):
-            continue
-        for key, value in entry.items():
-            if match_key(key, ["transforms"]) and isinstance(value, str) and value:
-                entry[key] = os.path.abspath(path.parent / os.path.expanduser(value))
-    return content
+def _standalone(path: Path, specs: Mapping[str, FieldSpec]) -> JsonValue:
+    """A config's content, with the paths that start at its own folder made absolute. `specs` are of its entries."""
+    written = read_config(path)[0]
+    entries = [_standalone_entry(entry, specs) for entry in (written if isinstance(written, list) else [written])]
+    return entries if isinstance(written, list) else entries[0]
+
+
+def _standalone_entry(written: object, specs: Mapping[str, FieldSpec]) -> JsonValue:
+    entry = plain(written)
+    if isinstance(written, LocatedObject):
+        for key, value in written.items():
+            name = match_key(key, specs)
+            if name and specs[name].kind is str and isinstance(value, str):
+                entry[key] = str(value)  # A bare 2024.10 or `no` is a name here, and must stay as it was written.
+            if name == "transforms" and isinstance(value, str) and value:
+                entry[key] = os.path.abspath(written.path.parent / os.path.expanduser(value))
+    return cast(JsonValue, entry)

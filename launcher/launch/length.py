@@ -61,5 +61,5 @@ def _keeps_full_default(requested: Settings, paths: RunPaths, start: Start | Non
     record = RunRecord.read(paths.record)
     if not record or record.settings["max_length"].source is not Origin.DEFAULT:
         return False
-    earlier = Settings.from_stored(record.given)
+    earlier = record.requested
     return all(earlier[key].value == requested[key].value for key in ("config", "model_config", "pretrained_model"))

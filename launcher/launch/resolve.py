@@ -6,7 +6,17 @@ from pathlib import Path
 
 from launcher.config.fields import SettingValue
 from launcher.config.job import JobPaths, TrainJob
-from launcher.config.locate import BUNDLED, DATASET, MODEL, config_name, find_config, is_hub_name, missing_config
+from launcher.config.locate import (
+    BUNDLED,
+    CONFIG_ENDINGS,
+    DATASET,
+    MODEL,
+    config_name,
+    configs_named,
+    find_config,
+    is_hub_name,
+    missing_config,
+)
 from launcher.config.model import brings_own_config
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, tokenizer_home
 from launcher.config.settings import Settings
@@ -92,9 +102,9 @@ def _model_config(settings: Settings, findings: Findings) -> str:
     if not name:
         # A train config that is given as a path may have its model config beside it, as in an FM9G folder.
         name = config_name(train_config)
-        beside = Path(os.path.expanduser(train_config)).parent.parent / MODEL / f"{name}.json"
-        if "/" in train_config and os.path.isfile(beside):
-            return str(beside)
+        beside = configs_named(Path(os.path.expanduser(train_config)).parent.parent / MODEL, name)
+        if "/" in train_config and beside:
+            return str(beside[0])
     elif settings.bundled and not find_config(MODEL, name):
         is_on_hub = is_hub_name(name) and ("/" in name or name == settings.text("pretrained_model"))
         folder = os.path.expanduser(name)
@@ -113,7 +123,7 @@ def _config_path(folder: str, name: str, bundled_entry: bool, findings: Findings
     # Another entry point gets the wrapper's path: our bundled configs are not the ones that its users mean.
     if path and (bundled_entry or path.parent != BUNDLED / folder):
         return str(path)
-    wrappers_path = f"{folder}/{name.removesuffix('.json')}.json"
+    wrappers_path = f"{folder}/{name}" if name.endswith(CONFIG_ENDINGS) else f"{folder}/{name}.json"
     if needed and bundled_entry:
         findings.block(missing_config(folder, name))
     elif needed:

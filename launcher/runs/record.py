@@ -71,6 +71,10 @@ class RunRecord(DryRun, RecordFile):
     versions: dict[str, str]
     git: GitState | None
 
+    @property
+    def requested(self) -> Settings:
+        return Settings.from_stored(self.given, self.versions.get("fmlaunch", "(unknown)"))
+
 
 class SubmittedJob(Record):
     scheduler: str
