@@ -90,6 +90,11 @@ class LaunchPlan:
             self, warnings=(*self.warnings, *findings.warnings), problems=(*self.problems, *findings.problems)
         )
 
+    def without_restart_data(self) -> "LaunchPlan":
+        """For a restart, once the run has gone on with the new data: a further change is no longer allowed for."""
+        args = (*self.entry_point.args, "--restart_data", "False")  # Of two, the later holds.
+        return replace(self, entry_point=replace(self.entry_point, args=args))
+
     def meeting_at(self, address: str | None = None, port: int | None = None) -> "LaunchPlan":
         """With the endpoint that the node itself has found to work."""
         before = self.topology.rendezvous

@@ -209,6 +209,8 @@ def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
     changes = []
     for key, value in job.to_values().items():
         before = stored.settings.get(key, value)
+        if key == "restart_data" and not value:  # It applies once, so its absence is no change.
+            continue
         if before != value and key not in COMPARED_BY_CONTENT and not JOB_SPECS[key].inert:
             changes.append(f"{key} {as_text(before) or 'unset'} -> {as_text(value) or 'unset'}")
     return changes

@@ -22,7 +22,7 @@ from launcher.supervisor.attempt import run_attempt
 from launcher.supervisor.coordinator import AbortReason, Follower, Leader, NodeReport, Verdict
 from launcher.supervisor.diagnosis import lost_node
 from launcher.supervisor.hooks import JobContext
-from launcher.supervisor.restart import Decision, RestartPolicy, decide, restarts_without_progress
+from launcher.supervisor.restart import Decision, RestartPolicy, decide, has_made_progress, restarts_without_progress
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,11 @@ class _Node:
 
     def attempt(self, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
         if not self.unfit:
-            return run_attempt(self.plan, self.stop, abort_reason)
+            plan = self.plan
+            restarts_data = plan.entry_point.is_bundled and plan.job.checkpoint.restart_data
+            if restarts_data and has_made_progress(read_events(self.paths)):
+                plan = plan.without_restart_data()
+            return run_attempt(plan, self.stop, abort_reason)
         host = socket.gethostname()
         kind = FailureKind.INPUT if isinstance(self.unfit, InputError) else FailureKind.CHECK
         failure = Diagnosis(kind, self.unfit.message, self.unfit.hint, host=host, retry=False)

@@ -1,5 +1,6 @@
 """What follows an attempt: the end, a restart or a requeue. Nothing here reads a file or a clock."""
 
+import itertools
 from dataclasses import dataclass
 
 from launcher.errors import FailureKind
@@ -74,3 +75,11 @@ def restarts_without_progress(events: list[RunEvent], job: str, progress: int) -
     """How often this launch has been restarted or requeued since its `Ended.progress` came to `progress`."""
     ends = [event for event in events if isinstance(event, Ended)]
     return sum(1 for end in ends if end.next and end.job == job and end.progress == progress)
+
+
+def has_made_progress(events: list[RunEvent]) -> bool:
+    """Whether the launch that is under way kept any work before it was restarted or requeued."""
+    ends = [event for event in events if isinstance(event, Ended)]
+    own = list(itertools.takewhile(lambda end: end.next, reversed(ends)))
+    before = max((end.progress for end in ends[: len(ends) - len(own)]), default=0)
+    return any(end.progress > before for end in own)

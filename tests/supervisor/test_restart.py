@@ -9,7 +9,7 @@ from launcher.runs.events import Diagnosis, Ended, NextAction, RunState, Started
 from launcher.runs.stop import StopReason
 from launcher.supervisor.coordinator import NodeReport
 from launcher.supervisor.diagnosis import RankStack
-from launcher.supervisor.restart import RestartPolicy, decide, restarts_without_progress
+from launcher.supervisor.restart import RestartPolicy, decide, has_made_progress, restarts_without_progress
 
 POLICY = RestartPolicy(["g0", "g1"], max_restarts=2, can_requeue=True)
 DONE = NodeReport(node=0, clean=True)
@@ -87,3 +87,19 @@ def test_restarts_count_within_one_launch_and_since_its_last_progress():
 
     events = [restart("old", 5), restart("j", 4), Started(job="j", host="", nnodes=1), restart("j", 5), restart("j", 5)]
     assert [restarts_without_progress(events, "j", progress) for progress in (5, 6)] == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [
+        ([], False),
+        ([(3, None)], False),
+        ([(3, None), (3, NextAction.RESTART)], False),
+        ([(3, None), (0, None), (3, NextAction.RESTART)], False),
+        ([(3, None), (4, NextAction.REQUEUE), (4, NextAction.RESTART)], True),
+        ([(3, None), (4, NextAction.RESTART), (5, None)], False),
+    ],
+)
+def test_progress_counts_only_within_the_launch_that_is_under_way(ends, expected):
+    events = [Ended(outcome=RunState.FAILED, progress=progress, next=action) for progress, action in ends]
+    assert has_made_progress([*events, Started(job="a", host="g0", nnodes=1)]) is expected

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+import launcher
+from launcher.api.planning import unchecked_plan
+from launcher.api.records import recorded_launch
+from launcher.config.layers import resolve
+from launcher.launch.frozen_job import FrozenJob
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.record import make_folders, record_launch
+from launcher.supervisor.faults import Fault, FaultRequest
+from tests.support.files import pairs, write, write_lines
+from tests.support.processes import started, wait_for
+from tests.support.training import as_args, paths, small_flags, train
+
+
+def recorded_plan(**flags):
+    plan = unchecked_plan(resolve({"config": "tiny", "model_unique": "run", **flags}))
+    make_folders(plan.paths)
+    record_launch(plan.paths, plan.requested, plan.report())
+    return plan
+
+
+@pytest.mark.parametrize(("key", "value"), [("warp_size", 9), ("lr_scheduler", "warp")])
+def test_a_setting_of_a_later_release_names_both_versions(fm, monkeypatch, key, value):
+    with monkeypatch.context() as later:
+        later.setattr(launcher, "__version__", "7.0.0")
+        job_file = FrozenJob.of(recorded_plan()).save()
+    for file, part in ((paths().record, "given"), (job_file, "settings")):
+        content = json.loads(file.read_text())
+        content[part]["given"][key] = {"value": value, "source": "cli", "where": "", "layer": 3}
+        write(file, content)
+    for words in (
+        ["resume", "run"],
+        ["eval", "run"],
+        ["detached", job_file],
+        ["node", job_file, "--job=1", "--start=0"],
+    ):
+        outcome = fm(*words)
+        assert outcome.status == 2
+        assert all(word in outcome.err for word in (key, "fmlaunch 7.0.0", f"fmlaunch {launcher.__version__}"))
+    assert fm("status", "run", "--json").json["settings"][key]["value"] == value
+
+
+def test_a_resume_takes_restart_data_only_from_its_own_flags():
+    recorded_plan(restart_data="True")
+    assert recorded_launch(paths(), {}).settings["restart_data"].value is False
+    assert recorded_launch(paths(), {"restart_data": "True"}).settings["restart_data"].value is True
+
+
+def test_a_resume_refuses_a_url(fm):
+    recorded_plan()
+    assert "not a URL" in fm("resume", "run", "--cache_dir=s3://b").err
+
+
+@pytest.mark.usefixtures("quick_starts")
+def test_restart_data_applies_neither_to_a_restart_nor_to_a_later_resume(fm):
+    train(train_iters=1)
+    write_lines("pairs.jsonl", pairs(201))
+    flags = small_flags(train_iters=10**5, save_iters=5, restart_data=True, allow_faults=True)
+    with started(*as_args(flags)) as launch:
+        wait_for(lambda: len(list_checkpoints(paths().checkpoints)) > 1)
+        write_lines("pairs.jsonl", pairs(202))
+        FaultRequest(kind=Fault.KILL_RANK, rank=0, step=0).write(paths().fault_request)
+        assert launch.wait(120) == 2
+    status = fm("status", "run", "--json").json
+    assert (status["restarts"], "data has changed" in status["diagnosis"]["cause"]) == (1, True)
+    outcome = fm("resume", "run", "--train_iters=200")
+    assert (outcome.status, "--restart_data" in outcome.err) == (2, True)
