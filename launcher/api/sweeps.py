@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,9 @@ MAX_RUNS = 32
 LABEL_CHARS = 90
 # A comma means something else in these.
 NEVER_SPLIT = ("hosts", "nodelist", "exclude", "constraint", "dependency", "partition", "container", "on_event")
+TAKE_MIXTURES = ("data", "eval_data")
+# The rest of a mixture, in which a glob may have brackets of its own: `[a,b[0-9]]`.
+TO_CLOSING_BRACKET = r"(?:[^\[\]]|\[[^\[\]]*\])*\]"
 OF_THE_WHOLE_SWEEP = ("model_unique", "exp_group", "work_dir", "scheduler")
 
 
@@ -107,8 +111,17 @@ def with_commas_as_lists(flags: Flags) -> Flags:
     split = dict(flags)
     for key, text in flags.items():
         if isinstance(text, str) and "," in text and key not in (*NEVER_SPLIT, *OF_THE_WHOLE_SWEEP):
-            split[key] = [item.strip() for item in text.split(",")]
+            values = _mixtures_in(text) if key in TAKE_MIXTURES else [item.strip() for item in text.split(",")]
+            split[key] = values if len(values) > 1 else values[0]
     return split
+
+
+def _mixtures_in(text: str) -> list[str]:
+    """`[a,b],c` is a mixture of a and b, and then c alone. Each comes as one run takes it."""
+    items = [item.strip() for item in re.split(f",(?!{TO_CLOSING_BRACKET})", text)]
+    if not any("," in item for item in items):
+        return items  # Any brackets are then a glob's.
+    return [item[1:-1] if re.fullmatch(rf"\[{TO_CLOSING_BRACKET}", item) else item for item in items]
 
 
 def _lists_in(flags: Flags, max_runs: int) -> dict[str, list[object]]:

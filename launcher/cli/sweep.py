@@ -28,7 +28,10 @@ from launcher.runs.paths import RunPaths
 def sweep_command(
     flags: Flags, extra_args: list[str], dry_run: bool, max_runs: int, parallel: int | None, as_json: bool
 ) -> int:
-    """Run every combination of lists such as --lr 1e-5,3e-5. --model_unique names the sweep."""
+    """Run every combination of lists such as --lr 1e-5,3e-5. --model_unique names the sweep.
+
+    --data a,b is a run for each. A mixture goes in brackets: --data '[a,b],c'.
+    """
     sweep = plan_sweep(with_commas_as_lists(flags), extra_args, max_runs, dry_run)
     is_the_result = dry_run and not as_json
     click.echo(_describe(sweep), err=not is_the_result)

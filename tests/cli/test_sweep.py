@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher.api.keywords import as_flags
+from launcher.api.sweeps import plan_sweep, with_commas_as_lists
+from launcher.config.dataset import training_sources
 from tests.support.files import write
 from tests.support.processes import started, wait_for
 from tests.support.training import paths
@@ -69,3 +72,32 @@ def test_a_sweep_checks_every_combination_before_it_starts_any(fm, flags, words)
     outcome = fm("sweep", "--config=tiny", *flags)
     assert (outcome.status, os.listdir()) == (2, [])
     assert words in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("a,b", ["a", "b"]),
+        ("[ab],a[0-9]", ["[ab]", "a[0-9]"]),
+        ("[a,b],c", ["a,b", "c"]),
+        ("[a], [a, b[0-9]], [ab]/[cd]", ["a", "a, b[0-9]", "[ab]/[cd]"]),
+    ],
+)
+def test_a_comma_makes_another_run_unless_it_is_in_a_mixtures_brackets(fm, text, values):
+    runs = fm("sweep", "--config=tiny", "--data", text, "--dry-run", "--json").json["runs"]
+    assert [run["settings"] for run in runs] == [{"data": value} for value in values]
+
+
+@pytest.mark.parametrize(
+    ("flags", "mixtures"),
+    [
+        (with_commas_as_lists({"data": "[a,b]", "lr": "1,2"}), [["a", "b"]] * 2),
+        (as_flags({"data": [["a", Path("b")], "c"]}, lists_are_swept=True), [["a", "b"], ["c"]]),
+        (with_commas_as_lists({"dataset_config": "one.yaml,two.yaml"}), [["a"], ["a", "b"]]),
+    ],
+)
+def test_each_run_of_a_sweep_gets_its_whole_mixture(flags, mixtures):
+    write("one.yaml", "- path: a")
+    write("two.yaml", "- path: a\n- path: b")
+    sweep = plan_sweep({"config": "tiny", **flags}, [], max_runs=2, dry_run=True)
+    assert [[one.path for one in training_sources(plan.job.data)[0]] for plan in sweep.to_start] == mixtures
