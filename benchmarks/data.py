@@ -106,7 +106,8 @@ def mapped():
 def read():
     """Seconds to the first row of a built cache and then to a far one, and the tokens per second after that."""
     from launcher.config.job import JobPaths, TrainJob
-    from launcher.data.prepare import DataConfig, prepare_data
+    from launcher.data.config import DataConfig
+    from launcher.data.prepare import prepare_data
     from launcher.data.tokenizers.base import load_tokenizer
 
     began = time.perf_counter()

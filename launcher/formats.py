@@ -28,15 +28,18 @@ RUN_EVENTS = Format("run's events", 1)
 TRAINER_EVENTS = Format("trainer's events", 1)
 METRICS = Format("run's metrics", 1)
 HEARTBEAT = Format("heartbeat", 1)
-CHECKPOINT = Format("checkpoint", 1)
+CHECKPOINT = Format("checkpoint", 2)
 EXPORT = Format("export", 1)
 JOB = Format("job", 1)
 SUBMISSION = Format("submission", 1)
 SWEEP = Format("sweep", 1)
 TOKEN_CACHE = Format("token cache", 1)
 """The names and keys of its files. A new version is a new folder, so everything is tokenised again."""
-TOKEN_SHARD = Format("token shard", 1)
-ROW_INDEX = Format("row index", 1)
+TOKEN_SHARD = Format("token shard", 2)
+ROW_INDEX = Format("row index", 2)
+DATA_RULES = Format("run's data rules", 2)
+"""Which files are read, and which tokens their records become. A correction that changes any token raises it."""
+AUDIT = Format("audit of token shards", 1)
 
 # What the processes of a live job tell each other.
 LEASE = Format("lease", 1)

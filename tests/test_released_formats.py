@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,41 +9,25 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.files import FIXTURES, read_lines, write
+from launcher.data.cache import audit
+from tests.support.files import read_lines, write
+from tests.support.labs import as_where_it_was_made, cache_files, enter_lab, expected, expected_losses
 from tests.support.training import losses, paths
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
-MADE_IN = "/srv/lab"
-SOURCES_MODIFIED = 1_700_000_000
 SMALL = ["--model_config=model.json", "--tokenizer_path=bytes", "--max_length=32"]
 MIXTURE = ["--dataset_config=./mix.json", "--eval_share=0.25", "--batch_size=2"]
 
 
 @pytest.fixture(autouse=True)
 def lab(empty_folder, monkeypatch):
-    """The working folder, as if it had been made here."""
-    shutil.copytree(FIXTURES / "format-1" / "lab", ".", dirs_exist_ok=True)
-    for folder in ("data/checkpoints/logs", "expected"):
-        for path in Path(folder).rglob("*.*"):
-            path.write_text(path.read_text().replace(MADE_IN, os.getcwd()))
+    enter_lab("format-1/lab")
     monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
-
-
-def expected(name):
-    return json.loads(Path("expected", name).read_text())
-
-
-def expected_losses(name):
-    return [line["loss"] for line in read_lines(f"expected/{name}.jsonl") if "loss" in line]
 
 
 def install(name, body):
     write(f"bin/{name}", f"#!/bin/bash\n{body}\n").chmod(0o755)
-
-
-def cache_files():
-    return {path: path.stat().st_mtime_ns for path in Path("data/cache").rglob("*") if path.is_file()}
 
 
 def contains(found, wanted):
@@ -61,15 +44,10 @@ def contains(found, wanted):
     [
         ("mixture", MIXTURE),
         ("unpacked", ["--data=sums.jsonl", "--packing=False", "--stage=pt"]),
-        ("table", ["--data=words.csv", "--src_txt=source", "--tgt_txt=target"]),
     ],
 )
 def test_a_cache_is_used_as_it_is(fm, monkeypatch, name, flags):
-    # A file's key in the cache holds its real path and its time, neither of which a checkout keeps.
-    resolve, here = Path.resolve, os.getcwd()
-    monkeypatch.setattr(Path, "resolve", lambda path, **kw: Path(str(resolve(path, **kw)).replace(here, MADE_IN)))
-    for source in ("notes.txt", "sums.jsonl", "words.csv"):
-        os.utime(source, (SOURCES_MODIFIED, SOURCES_MODIFIED))
+    as_where_it_was_made(monkeypatch, "notes.txt", "sums.jsonl")
     before = cache_files()
     assert contains(fm("prepare", *SMALL, *flags, "--json").json, expected(f"{name}.json"))
     assert cache_files() == before
@@ -77,6 +55,23 @@ def test_a_cache_is_used_as_it_is(fm, monkeypatch, name, flags):
     os.utime("notes.txt" if name == "mixture" else flags[0].removeprefix("--data="))
     fm("prepare", *SMALL, *flags)
     assert cache_files().keys() > before.keys()
+
+
+def test_a_large_cache_is_audited_once(fm, monkeypatch):
+    as_where_it_was_made(monkeypatch, "notes.txt", "sums.jsonl")
+    monkeypatch.setattr(audit, "POOL_FROM_BYTES", 0)
+    before = cache_files()
+    assert contains(fm("prepare", *SMALL, *MIXTURE, "--json").json, expected("mixture.json"))
+    assert {path.suffix for path in cache_files().keys() - before.keys()} == {".audit"}
+    monkeypatch.delattr(audit, "plain_records")
+    assert contains(fm("prepare", *SMALL, *MIXTURE, "--json").json, expected("mixture.json"))
+
+
+def test_a_cached_file_whose_encoding_was_guessed_is_read_again_and_warned_of(fm, monkeypatch):
+    as_where_it_was_made(monkeypatch, "words.csv")
+    report = fm("prepare", *SMALL, "--data=words.csv", "--src_txt=source", "--tgt_txt=target", "--json").json
+    assert "--data_encoding" in report["notes"][0]
+    assert contains(report | {"notes": []}, expected("table.json"))
 
 
 @pytest.mark.parametrize("name", ["tuned", "grid-lr_3", "grid"])

@@ -11,9 +11,13 @@ from launcher.config.model import ModelSpec
 from launcher.config.parallel import ParallelDims, batch_layout
 from launcher.config.settings import Settings
 from launcher.config.training import BatchSettings
-from launcher.data.prepare import DataConfig, RunData, prepare_data
+from launcher.data.config import DataConfig
+from launcher.data.mistakes import likely_mistakes, short_run_warnings
+from launcher.data.prepare import prepare_data
+from launcher.data.run_data import RunData
 from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
-from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
+from launcher.data.tokenizers.locate import choose_tokenizer
+from launcher.launch.warnings import run_length_slips
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +44,11 @@ def prepare_launch(requested: Settings, on_progress: Callable[[float], None]) ->
     for text in requested.warnings:
         logger.warning(text)
     name = choose_tokenizer(job.model.tokenizer_path, model_of(plan).vocab_size)
-    tokenizer = load_tokenizer(name, job.model.trust_remote_code)
+    tokenizer = load_tokenizer(name, job.model.trust_remote_code, job.model.chat_template)
     model = model_of(plan)  # Loading a hub model's tokenizer has fetched its config.
-    check_vocabulary(name, tokenizer.size, model.vocab_size)
-    data = prepare_data(DataConfig.of(job), tokenizer, on_progress)
+    resumed = plan.start.data_position if plan.start else None
+    data = prepare_data(DataConfig.of(job, model.vocab_size, resumed), tokenizer, on_progress)
+    too_short = short_run_warnings(data, job.batch, job.schedule, layout.global_batch_size)
+    for text in (*data.warnings, *likely_mistakes(data), *(list(too_short) or run_length_slips(job, plan.start))):
+        logger.warning(text)
     return PreparedLaunch(job.batch, layout.global_batch_size, model, tokenizer, data)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launcher.api.elsewhere import call_in_directory
 from launcher.api.planning import plan_launch, scheduler_of, unchecked_plan
+from launcher.api.preview import preview_data
 from launcher.api.records import recorded_launch
 from launcher.config.layers import Flags
 from launcher.config.settings import Settings
@@ -24,11 +25,15 @@ from launcher.schedulers.states import observe_run
 logger = logging.getLogger(__name__)
 
 
-def admit(plan: LaunchPlan) -> bool:
-    """Raises if a checked plan must not be carried out. Returns False if it need not be, since the run is finished."""
+def admit(plan: LaunchPlan, is_watched: bool = False) -> bool:
+    """Raises if a checked plan must not be carried out. Returns False if it need not be, since the run is finished.
+
+    A launch that `is_watched` starts at once and in the foreground, where its workers tell what they find in the data.
+    """
     _refuse_if_active(plan)
     if not plan.is_finished:
         enforce_checks(plan)
+        preview_data(plan, is_watched)
         return True
     logger.info(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
     keeps_record = plan.topology.node_rank == 0 and plan.paths.events.exists()

@@ -22,14 +22,15 @@ logger = logging.getLogger(__name__)
 
 def start(plan: LaunchPlan, as_json: bool, all_settings: bool, follow: bool, detach: bool) -> int:
     """Returns the command's exit status."""
-    if not launching.admit(plan):
+    is_watched = not (detach or plan.capabilities.queues)
+    if not launching.admit(plan, is_watched):
         if as_json:
             print_json({"run_id": plan.run_id, "job_id": None})
         else:
             show_end(plan.paths, RunState.FINISHED)
         return 0
     show_plan(plan, all_settings)
-    if not (detach or plan.capabilities.queues):
+    if is_watched:
         return run_and_show_end(plan)
     job_id = launching.start_in_background(plan)
     if detach and observe_run(plan.paths).state is RunState.FAILED:

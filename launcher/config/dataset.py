@@ -47,6 +47,7 @@ class CatalogueOptions(SettingsGroup):
 SOURCE_SPECS = specs_of(SourceOptions)
 # Settings that are the default of an entry's key of the same name.
 INHERITED = {"src_txt", "tgt_txt", "text_unit", "data_encoding"}
+FORMATTINGS = ("alpaca", "sharegpt", "openai")
 
 
 @dataclass(frozen=True)
@@ -145,13 +146,24 @@ def _catalogue_path(dataset_dir: str) -> Path | None:
     return None
 
 
+def _check_trainable(name: str, content: JsonObject, where: str) -> None:
+    hint = "Choose a dataset of text, for pretraining or supervised fine-tuning."
+    for key in ("columns", "tags"):
+        names = content.get(key, {})
+        if not isinstance(names, dict) or not all(isinstance(one, str | None) for one in names.values()):
+            raise InputError(f"{where}: {key} of {name} is not an object of names.", 'Write it like {"prompt": "q"}.')
+    given = {key for key, value in (content | content.get("columns", {})).items() if value}
+    for key in sorted(given & {"ranking", "chosen", "rejected", "kto_tag"}):
+        raise InputError(f"{where}: {name} has {key}, so it is preference data.", hint)
+    for key in sorted(given & {"images", "videos", "audios"}):
+        raise InputError(f"{where}: {name} has {key}, and only text is trained.", hint)
+    if content.get("formatting", "alpaca") not in FORMATTINGS:
+        raise InputError(f"{where}: the formatting of {name} is none of {', '.join(FORMATTINGS)}.", hint)
+
+
 def _catalogued_source(name: str, entry: LocatedObject, data: DataSettings) -> DataSource:
     content: JsonObject = plain(entry)
-    if content.get("ranking") or content.get("formatting", "alpaca") not in ("alpaca", "sharegpt"):
-        raise InputError(
-            f"{entry.where()}: {name} is preference data, or in a formatting other than alpaca and sharegpt.",
-            "Choose a dataset for pretraining or supervised fine-tuning.",
-        )
+    _check_trainable(name, content, entry.where())
     if content.get("hf_hub_url"):
         parts = ["hf", content["hf_hub_url"], content.get("subset") or "", content.get("split") or ""]
         path = ":".join(parts).rstrip(":")
@@ -161,6 +173,8 @@ def _catalogued_source(name: str, entry: LocatedObject, data: DataSettings) -> D
         raise InputError(f"{entry.where()}: {name} has no file_name or hf_hub_url.", "Add one.")
     layout = {"formatting": "alpaca"}
     layout.update((key, content[key]) for key in ("formatting", "columns", "tags") if key in content)
+    if layout["formatting"] == "openai":  # Its messages are read as ShareGPT's are.
+        layout["formatting"] = "sharegpt"
     numbers = {
         key: parse_value(spec, content[key], entry.where(key))
         for key, spec in specs_of(CatalogueOptions).items()

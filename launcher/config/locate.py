@@ -18,6 +18,7 @@ FILE_ENDINGS = (
     ".jsonl",
     ".txt",
     ".model",
+    ".jinja",
     ".pt",
     ".bin",
     ".csv",

@@ -37,6 +37,9 @@ class ModelSettings(TrainerGroup):
         "vocab.txt, a SentencePiece .model, tokenizer.json, a Hugging Face name or folder, or `bytes`.",
         wrapper_flag="--tokenizer_path",
     )
+    chat_template: str = setting(
+        "", "A Jinja file, or a tokenizer's folder or name, in place of the tokenizer's own template.", added=True
+    )
     trust_remote_code: bool = setting(False, "Run the Python code that comes with a model or tokenizer.")
     strict_state_dict: bool = setting(
         True, "Refuse weights with missing or extra tensors.", wrapper_flag="--strict_state_dict"
@@ -123,6 +126,15 @@ class ScheduleSettings(TrainerGroup):
         le=1,
     )
 
+    def warmup_warnings(self, steps: int) -> list[str]:
+        """A warning if a run of so many steps would end before its rate has risen to `lr`."""
+        if self.warmup_iters < max(1, steps):
+            return []
+        return [
+            f"All {steps:,} steps are warm-up, since warmup_iters is {self.warmup_iters:g}: the rate never reaches lr. "
+            "Train for longer (--train_iters, --epochs), or warm up for a share of the run (--warmup_iters 0.05)."
+        ]
+
 
 class OptimizerSettings(TrainerGroup):
     heading = "Optimizer"
@@ -180,6 +192,9 @@ class LoggingSettings(TrainerGroup):
     log_iters: int = setting(10, "Steps between lines of the log. metrics.jsonl gets every one.", ge=1)
     inspect_iters: int = setting(
         100, "Steps between tables of parameter statistics; 0 for none.", wrapper_flag="--inspect-iters", ge=0
+    )
+    print_inspect: bool = setting(
+        False, "Print those tables too, besides writing them to inspect.txt. On if you set inspect_iters.", added=True
     )
 
 

@@ -4,7 +4,7 @@ import itertools
 
 from launcher.config.training import BatchSettings
 from launcher.console import columns
-from launcher.data.prepare import RunData
+from launcher.data.run_data import RunData
 from launcher.data.sampling.mixture import IGNORED, Batch, Mixture
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.storage import Record

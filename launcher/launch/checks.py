@@ -14,6 +14,7 @@ from launcher.config.parallel import ParallelDims, check_tensor_parallel
 from launcher.config.positions import positions_of
 from launcher.data.sources.files import check_source
 from launcher.data.tokenizers.locate import choose_tokenizer
+from launcher.data.tokenizers.templates import read_templates
 from launcher.errors import InputError, LaunchError, raise_all
 from launcher.hardware.gpu_specs import GpuSpec
 from launcher.hardware.host import usable_memory
@@ -23,6 +24,7 @@ from launcher.launch.plan import LaunchPlan
 from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
+from launcher.runs.resume import check_same_rows
 from launcher.sizing.fit import fits, suggestions, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
 from launcher.sizing.memory import Workload, estimate_memory
@@ -91,7 +93,13 @@ def _check_training(plan: LaunchPlan, findings: Findings) -> None:
             findings.warn(*model.warnings)
     with findings.collecting():
         choose_tokenizer(job.model.tokenizer_path, model.vocab_size if model else None)
+    if job.model.chat_template and not is_hub_name(job.model.chat_template):
+        with findings.collecting():
+            read_templates(job.model.chat_template)
     _check_data(job, findings)
+    if plan.start:
+        with findings.collecting():
+            check_same_rows(job, plan.start)
     if model and not job.data.only_run_dataloader:
         findings.warn(*other_config_warnings(weights, model))
         _check_positions(model, job.batch.max_length, findings)

@@ -22,7 +22,7 @@ from launcher.launch.length import lowered_default
 from launcher.launch.nodes import Nodes, check_master_addr, nodes_to_request, port_of_run, running_nodes
 from launcher.launch.resolve import resolve_job, with_implied_values
 from launcher.launch.topology import Rendezvous, Topology
-from launcher.launch.warnings import idle_settings, likely_slips
+from launcher.launch.warnings import idle_settings, likely_slips, run_length_slips
 from launcher.runs.ids import check_run_names, new_run_id
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import DryRun, ReportedGpu, RunFolders
@@ -133,8 +133,8 @@ def make_plan(
     the job's own copies of its configs.
     """
     findings = Findings(problems=[Problem(refusal, skippable=False) for refusal in requested.refusals])
-    findings.warn(*requested.warnings)
     settings = with_implied_values(requested)
+    findings.warn(*settings.warnings)
 
     if capabilities.starts_nodes and place is None:
         nodes = nodes_to_request(settings, capabilities, findings)
@@ -160,6 +160,7 @@ def make_plan(
             requested = requested.derive(lowered.reason, max_length=lowered.max_length)
             findings.derive(lowered.reason, max_length=lowered.max_length)
             env |= lowered.env
+        findings.warn(*run_length_slips(job, start))
     entry_point = choose_entry_point(settings.entry.script, _entry_args(settings, rendered, findings), environ)
     findings.warn(*idle_settings(settings, job, capabilities, topology.devices.kind, environ), *likely_slips(requested))
 

@@ -1,7 +1,9 @@
 """From settings to the TrainJob: what the settings imply for each other, and the files that their names stand for."""
 
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.fields import SettingValue
@@ -19,13 +21,14 @@ from launcher.config.locate import (
 )
 from launcher.config.model import brings_own_config
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME, tokenizer_home
-from launcher.config.settings import Settings
-from launcher.errors import InputError
+from launcher.config.settings import Layer, Settings
+from launcher.errors import InputError, shorten
 from launcher.launch.findings import Findings
 from launcher.runs.paths import RunPaths
 
 PATH_KEYS = (
     "tokenizer_path",
+    "chat_template",
     "pretrained_model",
     "resume",
     "resume_ckpt",
@@ -40,6 +43,7 @@ NOAM_WARMUP = 100
 
 def with_implied_values(requested: Settings) -> Settings:
     """Adds what follows from the settings alone. Each rule reads only what was requested."""
+    requested = _without_foreign_template(requested)
     # No shell expands `~` in a JSON file or after `=`.
     homes = {key: os.path.expanduser(requested.text(key)) for key in PATH_KEYS if requested.text(key).startswith("~")}
     entry_point = "bundled entry point" if requested.bundled else "another entry point"
@@ -50,6 +54,16 @@ def with_implied_values(requested: Settings) -> Settings:
         .derive("pretrained_model", **_from_pretrained_model(requested))
         .derive(entry_point, **_entry_point_defaults(requested))
     )
+
+
+def _without_foreign_template(requested: Settings) -> Settings:
+    """A config that also serves another trainer may hold that one's word for a template, such as `chatml`."""
+    name = requested.text("chat_template")
+    names_a_file = os.path.exists(name) or re.fullmatch(r"[^{}]*(/[^{}]*|\.jinja|\.json)", name)
+    if not name or names_a_file or requested.layer("chat_template") >= Layer.FLAGS:
+        return requested
+    warning = f"chat_template {shorten(name)} is ignored: it takes a Jinja file, or a tokenizer's folder or hub name."
+    return replace(requested.without("chat_template"), warnings=(*requested.warnings, warning))
 
 
 def _from_pretrained_model(requested: Settings) -> dict[str, SettingValue]:
@@ -67,6 +81,8 @@ def _entry_point_defaults(requested: Settings) -> dict[str, SettingValue]:
         if not requested.entry.pass_settings:
             raise InputError("pass_settings False needs another script.", "Name it with --entry.")
         defaults["stop_when_end"] = True
+        if requested.chosen("inspect_iters") and requested["inspect_iters"].value:
+            defaults["print_inspect"] = True
         if requested["lr_scheduler"].value == "noam":
             defaults["warmup_iters"] = NOAM_WARMUP
     else:

@@ -10,6 +10,7 @@ from launcher.config.job import TrainJob
 from launcher.config.launching import Device, SchedulerSettings
 from launcher.config.settings import JOB_SPECS, Layer, Settings
 from launcher.launch.capabilities import Capabilities
+from launcher.runs.resume import Start
 
 SCHEDULER_KEYS = specs_of(SchedulerSettings).keys() - {"scheduler"}
 # The schedules that read each of these.
@@ -49,6 +50,13 @@ def likely_slips(settings: Settings) -> Iterator[str]:
         yield f"{settings.describe('n_gpus')} counts the GPUs of one node; for several nodes set --nnodes."
     if re.fullmatch(r"\d+:\d+", time):
         yield f"{settings.describe('time')} means minutes and seconds; for hours write {time}:00."
+
+
+def run_length_slips(job: TrainJob, start: Start | None) -> list[str]:
+    """For the bundled entry point. With `epochs` only the data tells how long the run is."""
+    ends_at_train_iters = job.batch.stop_when_end and not (job.batch.epochs or job.data.only_run_dataloader)
+    is_new = not (start and start.is_own)
+    return job.schedule.warmup_warnings(job.batch.train_iters) if ends_at_train_iters and is_new else []
 
 
 def _why_idle_in_scheduler(key: str, settings: Settings, capabilities: Capabilities) -> str | None:

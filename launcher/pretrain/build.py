@@ -1,5 +1,6 @@
 """From a TrainJob to a trainer that is ready for its next step. Each part is given only the settings that it needs."""
 
+import functools
 import logging
 import os
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.training import OptimizerSettings, ParallelSettings, Precision
-from launcher.data.prepare import DataConfig, RunData
+from launcher.data.config import DataConfig
+from launcher.data.mistakes import likely_mistakes, short_run_warnings
+from launcher.data.prepare import check_position
 from launcher.data.report import data_report, format_report, losses_in_brief
+from launcher.data.run_data import RunData
 from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
-from launcher.data.tokenizers.locate import check_vocabulary, choose_tokenizer
+from launcher.data.tokenizers.locate import choose_tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.checkpoint.checkpointer import Checkpointer
 from launcher.pretrain.checkpoint.hf_files import make_hf_files
@@ -77,7 +81,8 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     launch, hf_model = _resolve(job)
     job, context = launch.job, launch.context
     # The data comes before the weights: its errors are the likelier, and show sooner.
-    data = prepare_shared_data(DataConfig.of(job), launch.tokenizer, context)
+    data_config = DataConfig.of(job, hf_model.config.get_text_config().vocab_size, launch.start.data_position)
+    data = prepare_shared_data(data_config, launch.tokenizer, context)
     if job.data.only_run_dataloader:
         _print_data_report(launch, data)
         return None
@@ -87,15 +92,10 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     if objective.traits.isolation is Isolation.UNPACKED and job.data.packing:
         model_type = hf_model.config.model_type
         logger.warning(f"packed documents would see each other in {model_type}, so each gets its own row.")
-        data = prepare_shared_data(DataConfig.of(job).unpacked(), launch.tokenizer, context)
+        data = prepare_shared_data(data_config.unpacked(), launch.tokenizer, context)
 
-    state = initial_state(
-        launch.start,
-        checkpoint=job.checkpoint,
-        schedule=job.schedule,
-        data_fingerprint=data.fingerprint,
-        precision=launch.precision,
-    )
+    check_position(data, data_config)
+    state = initial_state(launch.start, job.schedule, launch.precision, keeps_position=data.keeps_position)
     optimizer = build_optimizer(hf_model, job.optimizer, recipe_for(launch.spec), state)
     if launch.start.checkpoint:
         optimizer_state = optimizer.state_dict() if launch.start.keeps_optimizer else {}
@@ -124,7 +124,7 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         scaler=LossScaler(state, launch.precision),
         metrics=metrics,
         evaluator=evaluator,
-        checkpointer=_build_checkpointer(launch, model, optimizer, _manifest(launch, data, peak_lr), metrics),
+        checkpointer=_build_checkpointer(launch, model, optimizer, data, peak_lr, metrics),
         state=state,
         length=length,
         settings=job.optimizer,
@@ -156,8 +156,7 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     extend_positions(spec, config, job.batch.max_length, trust_remote_code)
     vocabulary = config.get_text_config().vocab_size
     tokenizer_name = choose_tokenizer(job.model.tokenizer_path, vocabulary, job.paths.vocab)
-    tokenizer = load_tokenizer(tokenizer_name, trust_remote_code)
-    check_vocabulary(tokenizer_name, tokenizer.size, vocabulary)
+    tokenizer = load_tokenizer(tokenizer_name, trust_remote_code, job.model.chat_template)
     if spec.fm9g or os.path.isfile(spec.name):
         # A bare config does not know its tokenizer. With these, the export knows when to stop generating.
         config.bos_token_id = tokenizer.bos
@@ -259,6 +258,11 @@ def _describe_start(launch: _Launch, data: RunData) -> None:
     start = launch.start
     for line in [*losses_in_brief(data), *start.notes, start.describe()]:
         logger.info(line)
+    if launch.context.is_main:
+        job, rows_per_step = launch.job, launch.layout.global_batch_size
+        too_short = short_run_warnings(data, job.batch, job.schedule, rows_per_step)
+        for warning in (*data.warnings, *likely_mistakes(data), *too_short):
+            logger.warning(warning)
     is_supervised = progress.CONTROL_VARIABLE in os.environ
     if start.stored and not is_supervised:  # Otherwise the launcher has shown them.
         for change in changes_since(start.stored, launch.job):
@@ -288,6 +292,8 @@ def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
         settings=launch.job.to_values(),
         model=launch.spec.config,
         data=data.fingerprint,
+        data_rules=data.rules,
+        mixture=data.train.state,
         precision=launch.precision,
         lr=peak_lr,
         world_size=launch.context.world_size,
@@ -296,19 +302,23 @@ def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
 
 
 def _build_checkpointer(
-    launch: _Launch, model: ParallelModel, optimizer: AdamW, manifest: LaunchManifest, metrics: MetricsLogger
+    launch: _Launch, model: ParallelModel, optimizer: AdamW, data: RunData, peak_lr: float, metrics: MetricsLogger
 ) -> Checkpointer | None:
     folder = _checkpoint_folder(launch.job)
     if not folder:
         return None
+    earlier = launch.start.checkpoint.path if launch.start.checkpoint else None
+    hf_files = functools.partial(
+        make_hf_files, model.hf_model, launch.spec.name, launch.tokenizer, launch.precision, data.end_ids, earlier
+    )
     return Checkpointer(
         folder,
         launch.job.checkpoint,
         model=model,
         optimizer=optimizer,
-        hf_files=lambda: make_hf_files(model.hf_model, launch.spec.name, launch.tokenizer, launch.precision),
+        hf_files=hf_files,
         precision=launch.precision,
         start=launch.start,
-        manifest=manifest,
+        manifest=_manifest(launch, data, peak_lr),
         on_saved=metrics.log_event,
     )

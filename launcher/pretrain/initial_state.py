@@ -3,8 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from launcher.config.training import CheckpointSettings, Precision, ScheduleSettings
-from launcher.errors import InputError
+from launcher.config.training import Precision, ScheduleSettings
 from launcher.pretrain.model.fm9g import fm9g_checkpoint_step
 from launcher.pretrain.optim.scaler import initial_loss_scale
 from launcher.runs.manifest import TrainState
@@ -12,14 +11,9 @@ from launcher.runs.resume import Start
 
 
 def initial_state(
-    start: Start,
-    *,
-    checkpoint: CheckpointSettings,
-    schedule: ScheduleSettings,
-    data_fingerprint: str,
-    precision: Precision,
+    start: Start, schedule: ScheduleSettings, precision: Precision, *, keeps_position: bool
 ) -> TrainState:
-    """Raises InputError if the position in the data is to be kept, but the data has changed."""
+    """Unless it `keeps_position`, the data begins at its first row."""
     stored = start.stored
     if not stored:
         step = fm9g_checkpoint_step(Path(start.weights)) if start.keeps_step else 0
@@ -33,12 +27,6 @@ def initial_state(
         state.adam_step = 0
     if stored.precision != precision:
         state.loss_scale = initial_loss_scale(precision)
-    data_changed = stored.data != data_fingerprint
-    if start.keeps_data and data_changed and not checkpoint.restart_data:
-        raise InputError(
-            f"The data has changed since step {state.step} was saved: its records, weights, seed or max_length.",
-            "Restore it; or pass --restart_data True to go on from the new data's first row.",
-        )
-    if data_changed or not start.keeps_data:
+    if not keeps_position:
         state.rows = 0
     return state

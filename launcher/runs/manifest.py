@@ -46,6 +46,16 @@ class StartingPoint(Record):
         return self.switches == other.switches and (self.name == other.name or self.real == other.real)
 
 
+class MixtureState(Record):
+    """With the number of rows consumed, this gives how far each source has been read. The lists are by source."""
+
+    limits: list[int | None]
+    """The rows that each may give in all."""
+    first_row: int
+    taken: list[int]
+    """The rows that each had given before `first_row`, from which on these limits have held."""
+
+
 class LaunchManifest(Record):
     """What every checkpoint of one launch says."""
 
@@ -59,6 +69,10 @@ class LaunchManifest(Record):
     """The Hugging Face config."""
     data: str
     """The fingerprint of the tokens and their order."""
+    data_rules: int = 1
+    """The version of `formats.DATA_RULES` by which those tokens were made."""
+    mixture: MixtureState | None = None
+    """Version 1 does not say."""
     precision: Precision
     lr: float
     """The peak rate, also where the setting is `auto`."""

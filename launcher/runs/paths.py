@@ -9,6 +9,7 @@ from launcher.config.settings import Settings
 
 METRICS = "metrics.jsonl"
 TRAINER_EVENTS = "trainer.jsonl"
+INSPECT = "inspect.txt"
 FINAL = "final"
 
 

@@ -49,6 +49,11 @@ class Start:
         return self.checkpoint.manifest if self.checkpoint and self.keeps_step else None
 
     @property
+    def data_position(self) -> CheckpointManifest | None:
+        """The manifest whose position in the data the run is to keep."""
+        return self.stored if self.keeps_data else None
+
+    @property
     def stored_batch(self) -> StoredBatch | None:
         return self.stored.batch if self.stored else None
 
@@ -202,6 +207,23 @@ def is_finished(job: TrainJob, start: Start) -> bool:
     if job.batch.epochs:
         return not changes_since(start.checkpoint.manifest, job)
     return job.batch.stop_when_end and start.checkpoint.step >= job.batch.train_iters
+
+
+def check_same_rows(job: TrainJob, start: Start) -> None:
+    """Raises if the run is to keep its position in rows that the settings alone show to be other ones."""
+    stored = start.data_position
+    if stored and not job.checkpoint.restart_data:
+        now = {"seed": job.seed, "max_length": job.batch.max_length}
+        changes = [f"{key} {stored.settings[key]} -> {now[key]}" for key in now if stored.settings[key] != now[key]]
+        if changes:
+            raise data_has_changed(stored.step, ", ".join(changes))
+
+
+def data_has_changed(step: int, what: str) -> InputError:
+    return InputError(
+        f"The data has changed since step {step} was saved: {what}.",
+        "Restore it; or pass --restart_data True to go on from the new data's first row.",
+    )
 
 
 def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:

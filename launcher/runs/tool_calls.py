@@ -1,10 +1,12 @@
-"""What `export`, `generate` and `eval` ask of the subprocess that has torch, and what it answers.
+"""What `export`, `generate`, `eval` and a launch's look at its data ask of a subprocess, and what it answers.
 
-The answers' fields are those of the commands' JSON output.
+The first three answers' fields are those of the commands' JSON output.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from launcher.config.fields import SettingValue
 from launcher.config.training import Precision
 from launcher.storage import JsonObject, Record
 
@@ -77,3 +79,20 @@ class EvalResult(Record):
 
     def to_json(self) -> JsonObject:
         return self.model_dump(exclude_none=True)
+
+
+class PreviewRequest(Record):
+    settings: dict[str, SettingValue]
+    """The TrainJob's, by key."""
+    cache_dir: str
+    vocabulary: int | None
+    rows_per_step: int
+    resumed: str
+    """The checkpoint whose position in the data is to be kept, if any."""
+
+
+class Preview(Record):
+    warnings: Sequence[str] = ()
+    refusal: str = ""
+    """With its `hint`, the error that the job would end in."""
+    hint: str = ""

@@ -1,6 +1,7 @@
 import math
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,9 @@ def test_training_reads_every_setting_but_the_inert_ones(with_a_gpus_memory, mon
         return keys
 
     # Between them, two runs take every branch that hides a setting.
-    read = read_by("first", train_iters=3, lr_scheduler="warmupstableexp", drop_iters=1, eval_share=0.1)
+    read = read_by(
+        "first", train_iters=3, lr_scheduler="warmupstableexp", drop_iters=1, eval_share=0.1, inspect_iters=3
+    )
     write("mix.json", [{"path": str(write_lines("other.jsonl", pairs(30, seed=1)))}])
     write(
         "dataset_info.json",
@@ -133,3 +136,17 @@ def test_every_training_setting_reaches_the_entry_point():
         if key not in resolved and not spec.inert:
             flags = constrained.get(key, {key: unusual_value(spec)})
             assert parse_trainer_args(entry_args(**flags)).to_values()[key] == flags[key], key
+
+
+def test_a_second_epoch_gives_each_source_exactly_one_more():
+    entries = [
+        {"path": str(write(f"{name}.txt", "\n".join(f"{name}{n:02}" for n in range(20)))), "abs_weight": weight}
+        for name, weight in (("a", 0.9), ("b", 0.1))
+    ]
+    seen = Counter()
+    for epochs in (1, 2):
+        run = trainer(dataset_config=write("mix.json", entries), packing=False, epochs=epochs, train_iters=None)
+        first = run.state.rows
+        run.train()
+        seen.update(run.dataloader.mixture.documents(row)[0].tobytes() for row in range(first, run.state.rows))
+    assert (len(seen), set(seen.values())) == (40, {2})

@@ -9,7 +9,8 @@ from pathlib import Path
 import sentencepiece
 
 from launcher.config.job import JobPaths, TrainJob
-from launcher.data.prepare import DataConfig, prepare_data
+from launcher.data.config import DataConfig
+from launcher.data.prepare import prepare_data
 from launcher.data.tokenizers.base import ByteTokenizer
 from tests.support.files import sentences, write
 

@@ -1,20 +1,20 @@
 """Tokenising one part of a file into shards, going on from the last whole one."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.dataset import DataSource
-from launcher.data.cache.shards import ERRORS_KEPT, Shard, ShardWriter, Tally
-from launcher.data.sources.examples import to_example
+from launcher.data.cache.shards import ERRORS_KEPT, Shard, ShardWriter
+from launcher.data.documents import Draft, drafts_of, encode_drafts, size_of
+from launcher.data.sources.columns import UnusableRecordError
+from launcher.data.sources.examples import Example, to_example
 from launcher.data.sources.parts import FilePart, describe_encoding, locate, too_large
 from launcher.data.sources.readers import read_records
 from launcher.data.sources.records import MAX_RECORD_CHARS, BrokenRecord, DropReason, NumberedRecord, RawRecord
 from launcher.data.sources.transforms import apply_transform
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.data.tokenizers.chat import Segment
-from launcher.data.tokenizers.encode import encode_records, to_segments
 from launcher.errors import InputError
 from launcher.storage import replacing
 
@@ -34,6 +34,8 @@ class TokenRecipe:
     transform_hash: str
     """Of the transform's script; empty if there is none."""
     max_bad_records: int
+    sample: int | None = None
+    """Only so many records, from the start of the source. It is in no key, so a sample needs a cache of its own."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class TokeniseTask:
     def is_done(self) -> bool:
         return any(shard.footer.last for shard in self.whole_shards())
 
+    def run(self, tokenizer: Tokenizer, on_batch: Callable[[], None]) -> None:
+        tokenise(self, tokenizer, on_batch)
+
 
 def check_broken(broken: int, errors: list[str], allowed: int) -> None:
     """Raise, with the first of `errors`, if more records are broken than max_bad_records allows."""
@@ -74,60 +79,75 @@ def tokenise(task: TokeniseTask, tokenizer: Tokenizer, on_batch: Callable[[], No
     """Write the shards that the task still lacks. Each is whole or absent."""
     footers = [shard.footer for shard in task.whole_shards()]
     already_read = sum(footer.items for footer in footers)
-    records = itertools.islice(read_records(task.part, task.recipe.source), already_read, None)
+    records = itertools.islice(read_records(task.part, task.recipe.source), already_read, task.recipe.sample)
     while not (footers and footers[-1].last):
         broken_before = sum(footer.broken for footer in footers)
         opens_file = task.part.start == 0 and not footers
         encoding_guess = describe_encoding(task.part, task.recipe.source) if opens_file else None
         with replacing(task.shard_path(len(footers))) as file:
             writer = ShardWriter(file)
-            while not writer.tally.reached_end and writer.tokens < SHARD_TOKENS and writer.records < SHARD_RECORDS:
-                batch = _next_batch(records, task, tokenizer, writer.tally, broken_before)
+            for batch in _batches(records, task, tokenizer, writer, broken_before):
                 if batch:
-                    writer.add(*encode_records(batch, tokenizer, task.recipe.loss_on_all))
+                    writer.add(encode_drafts(batch, tokenizer, task.recipe.loss_on_all))
                 on_batch()
             footers.append(writer.finish(encoding_guess or ""))
 
 
-def _next_batch(
-    records: Iterator[NumberedRecord], task: TokeniseTask, tokenizer: Tokenizer, tally: Tally, broken_before: int
-) -> list[list[Segment]]:
-    """The usable records among the next BATCH_CHARS or so. `tally` counts them all."""
-    batch = []
+def _batches(
+    records: Iterator[NumberedRecord], task: TokeniseTask, tokenizer: Tokenizer, writer: ShardWriter, broken_before: int
+) -> Iterator[list[Draft]]:
+    """BATCH_CHARS or so at a time, until the writer's shard is full. A batch may end within a record; a shard not."""
+    tally = writer.tally
+    batch: list[Draft] = []
     chars = 0
     for line, record in records:
         tally.read += 1
         chars += RECORD_OVERHEAD_CHARS
-        result = _segments_of(record, task.recipe, tokenizer)
-        if isinstance(result, list):
-            length = sum(len(content) for content, _ in result)
-            if length > MAX_RECORD_CHARS + 2:  # BOS and EOS are not the user's.
-                raise too_large(task.part, line)
-            chars += length
-            batch.append(result)
-        elif isinstance(result, DropReason):
+        result = _drafts_of(record, task.recipe, tokenizer)
+        if isinstance(result, DropReason):
             tally.dropped[result] += 1
-        else:
+        elif isinstance(result, BrokenRecord):
             tally.broken += 1
             if len(tally.errors) < ERRORS_KEPT:
                 tally.errors.append(f"{locate(task.part, line)}: {result.reason}")
             check_broken(broken_before + tally.broken, tally.errors, task.recipe.max_bad_records)
+        else:
+            for number, draft in enumerate(result):
+                if number and chars >= BATCH_CHARS:
+                    yield batch
+                    batch, chars = [], 0
+                size = size_of(draft)
+                if size > MAX_RECORD_CHARS + len(tokenizer.opening) + 1:  # BOS and EOS are not the user's.
+                    raise too_large(task.part, line)
+                chars += size
+                batch.append(draft)
         if chars >= BATCH_CHARS:
-            return batch
+            yield batch
+            batch, chars = [], 0
+            if writer.tokens >= SHARD_TOKENS or writer.records >= SHARD_RECORDS:
+                return
     tally.reached_end = True
-    return batch
+    yield batch
 
 
-def _segments_of(
-    record: RawRecord, recipe: TokenRecipe, tokenizer: Tokenizer
-) -> list[Segment] | BrokenRecord | DropReason:
+def example_of(record: RawRecord, recipe: TokenRecipe) -> Example | BrokenRecord | DropReason:
+    """After the source's transform, if it has one."""
     if isinstance(record, BrokenRecord):
         return record
     if recipe.source.options.transforms:
         record = apply_transform(record, recipe.source, recipe.seed, recipe.transform_hash)
         if isinstance(record, (BrokenRecord, DropReason)):
             return record
-    example = to_example(record, recipe.source)
+    return to_example(record, recipe.source)
+
+
+def _drafts_of(
+    record: RawRecord, recipe: TokenRecipe, tokenizer: Tokenizer
+) -> Iterable[Draft] | BrokenRecord | DropReason:
+    example = example_of(record, recipe)
     if isinstance(example, (BrokenRecord, DropReason)):
         return example
-    return to_segments(example, tokenizer)
+    try:
+        return drafts_of(example, tokenizer, recipe.loss_on_all)
+    except UnusableRecordError as problem:
+        return BrokenRecord(str(problem))

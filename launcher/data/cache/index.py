@@ -28,6 +28,7 @@ ROW_START = np.dtype("<u8")
 OPEN_FILES = 64
 FATE_OF_DROPPED = {
     DropReason.NOTHING_TO_LEARN: RecordFate.NOTHING_TO_LEARN,
+    DropReason.NO_WEIGHT: RecordFate.NO_WEIGHT,
     DropReason.BY_TRANSFORM: RecordFate.SKIPPED_BY_TRANSFORM,
 }
 
@@ -60,7 +61,9 @@ class RowSummary(RecordFile):
     shards: list[tuple[str, int]]
     """Each one's path from the summary's folder, and its size."""
     encoding_guesses: list[str] | None = None
-    """A line for each file that was not read as Unicode. None if some shard does not say."""
+    """A line for each file that was not read as Unicode. Version 1 may not say: None."""
+    end_ids: tuple[int, ...] = ()
+    """The tokens in which its chats' answers end. Empty if it has no chats."""
 
 
 @dataclass
@@ -109,7 +112,6 @@ def build_rows(prefix: Path, shards: list[Shard], layout: RowLayout, on_chunk: C
             token_count += int(pieces["count"].sum(dtype=np.uint64))
             on_chunk()
 
-    guesses = [shard.footer.encoding_guess for shard in shards]
     summary = RowSummary(
         records=census.records,
         rows=row_count,
@@ -120,7 +122,8 @@ def build_rows(prefix: Path, shards: list[Shard], layout: RowLayout, on_chunk: C
         broken=sum(shard.footer.broken for shard in shards),
         errors=[error for shard in shards for error in shard.footer.errors][:ERRORS_KEPT],
         shards=[(os.path.relpath(shard.path, prefix.parent), shard.path.stat().st_size) for shard in shards],
-        encoding_guesses=None if None in guesses else [guess for guess in guesses if guess],
+        encoding_guesses=[shard.footer.encoding_guess for shard in shards if shard.footer.encoding_guess],
+        end_ids=tuple(sorted({id for shard in shards for id in shard.footer.end_ids})),
     )
     summary.write(prefix.with_suffix(".json"))
 
@@ -147,6 +150,9 @@ def _all_fates(census: _Census, shards: list[Shard]) -> Counter[RecordFate]:
     not_chosen = sum(shard.footer.records for shard in shards) - census.records
     if not_chosen:
         fates[RecordFate.NOT_CHOSEN] = not_chosen
+    further = sum(shard.footer.records - shard.footer.usable for shard in shards)
+    if further:
+        fates[RecordFate.FURTHER_EXAMPLE] = further
     return fates
 
 
@@ -182,6 +188,14 @@ class SourceRows:
     def __reduce__(self) -> tuple[object, ...]:
         # Descriptors and a lock mean nothing in another process.
         return SourceRows, (self.name, self._prefix, self.summary)
+
+    def shards(self) -> list[Shard]:
+        return [shard for path in self._shard_paths if (shard := Shard.open(path))]
+
+    def longest(self) -> int:
+        """The positions that its longest record would take. This reads the index of every shard."""
+        indexes = (records for shard in self.shards() for records, _ in shard.read_index())
+        return max((int(records["length"].max()) for records in indexes), default=1) - 1
 
     def read(self, row: int) -> list[Tokens]:
         """The tokens of each piece, [count + 1]: its inputs, and one more as the last target. Safe in any thread."""

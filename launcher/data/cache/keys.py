@@ -12,14 +12,22 @@ from pathlib import Path
 from launcher.data.cache.build import TokenRecipe
 from launcher.data.cache.index import RowLayout
 from launcher.data.sources.readers import format_ending
+from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError
+from launcher.formats import DATA_RULES
 from launcher.storage import digest
 
 SAMPLE_BYTES = 16384
 
 
-def token_key(path: str, recipe: TokenRecipe, tokenizer_fingerprint: str) -> str:
-    """Names the shards of one file."""
+def token_key(first_rules_key: str, tokenizer: Tokenizer) -> str:
+    """Names the shards of one file, unless those that the first rules made of it are right as they are."""
+    templates = [sorted(tokenizer.chat_templates.items()), tokenizer.special_tokens] if tokenizer.chat_templates else []
+    return digest([first_rules_key, DATA_RULES.version, tokenizer.opening, templates])
+
+
+def first_rules_key(path: str, recipe: TokenRecipe, tokenizer_fingerprint: str) -> str:
+    """Names the shards that version 1 of the data rules made of one file."""
     options = recipe.source.options
     stage = "pt" if recipe.loss_on_all else "sft"
     # Without a transform the seed changes no token, so runs of every seed share their shards.

@@ -1,6 +1,7 @@
 """Asking the cache for the rows of some files, and building what it lacks."""
 
 import functools
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,11 +39,20 @@ class RowRequest:
     @functools.cached_property
     def tasks(self) -> list[TokeniseTask]:
         """This reads the start of every file, so ask only if the rows are missing."""
+        tasks = (task for path in self.token_keys for task in self.tasks_of(path))
+        return list(itertools.islice(tasks, 1 if self.recipe.sample else None))
+
+    def tasks_of(self, path: str) -> list[TokeniseTask]:
+        stem = self.shard_stem(path)
         return [
-            TokeniseTask(part, self.recipe, self.folder / "tokens" / key[:2] / f"{key}-{part.start}-{part.end}")
-            for path, key in self.token_keys.items()
+            TokeniseTask(part, self.recipe, stem.with_name(f"{stem.name}-{part.start}-{part.end}"))
             for part in split_file(path, self.recipe.source)
         ]
+
+    def shard_stem(self, path: str) -> Path:
+        """How the names of a file's shards begin."""
+        key = self.token_keys[path]
+        return self.folder / "tokens" / key[:2] / key
 
     def is_built(self) -> bool:
         return whole_summary(self.prefix) is not None

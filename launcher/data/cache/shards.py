@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from launcher.data.documents import NO_FAMILY, Encoded
 from launcher.data.sampling.shuffle import mix, positions_within
 from launcher.data.sources.records import DropReason
-from launcher.data.tokenizers.encode import NO_LOSS, Tokens
+from launcher.data.tokenizers.encode import NO_LOSS
 from launcher.formats import TOKEN_SHARD
 from launcher.storage import Record
 
@@ -26,6 +27,8 @@ TOKEN_BYTES = 4
 FOOTER_LENGTH_BYTES = 8
 INDEX_CHUNK_RECORDS = 2**15
 ERRORS_KEPT = 3
+SCAN_TOKENS = 2**22
+OWN_HASH_BITS = np.uint64(32)
 
 
 class ShardFooter(Record):
@@ -40,7 +43,16 @@ class ShardFooter(Record):
     last: bool
     """Whether its part of the file ends here."""
     encoding_guess: str | None = None
-    """What to tell the user of the file's encoding, in its first shard; else empty. Early shards do not say: None."""
+    """What to tell the user of the file's encoding, in its first shard; else empty. Version 1 may not say: None."""
+    end_ids: tuple[int, ...] = ()
+    """The tokens in which its chats' answers end. Empty if it has no chats."""
+    highest_id: int | None = None
+    """Version 1 does not say."""
+
+    @property
+    def usable(self) -> int:
+        """Of the `items`. There are more `records` if a conversation became several."""
+        return self.items - self.broken - sum(self.dropped.values())
 
 
 @dataclass
@@ -61,9 +73,12 @@ class ShardWriter:
         self.records = 0
         self.tally = Tally()
         self._index: list[RecordIndex] = []
+        self._end_ids: set[int] = set()
+        self._highest_id = 0
 
-    def add(self, tokens: Tokens, lengths: NDArray[np.int64]) -> None:
-        """Append records: `tokens` end to end, and their `lengths`, [records]. One with no target is dropped."""
+    def add(self, encoded: Encoded) -> None:
+        """Append each document as a record. One with no target is dropped."""
+        tokens, lengths, families = encoded.tokens, encoded.lengths, encoded.families
         starts = np.cumsum(lengths) - lengths
         targets = np.append(np.flatnonzero(tokens < NO_LOSS), len(tokens))  # The end closes the last record's search.
         first_target = targets[np.searchsorted(targets, starts)] - starts  # [records]
@@ -72,6 +87,7 @@ class ShardWriter:
             self.tally.dropped[DropReason.NOTHING_TO_LEARN] += int((~has_target).sum())
             tokens = tokens[np.repeat(has_target, lengths)]
             lengths = lengths[has_target]
+            families = families[has_target]
             first_target = first_target[has_target]
             starts = np.cumsum(lengths) - lengths
 
@@ -80,12 +96,17 @@ class ShardWriter:
         index["prompt"] = first_target - 1
         # A sum does not see the order of its terms, so each token is hashed with its position.
         placed = positions_within(lengths).astype(np.uint64) << np.uint64(32) | tokens
-        index["hash"] = mix(np.add.reduceat(mix(placed), starts))
+        hashes = mix(np.add.reduceat(mix(placed), starts))
+        # Records are held out by the top of their hash. A family shares that, so no part of it leaks into training.
+        shared = mix(families) << OWN_HASH_BITS | hashes >> OWN_HASH_BITS
+        index["hash"] = np.where(families == NO_FAMILY, hashes, shared)
 
         self.file.write(tokens.astype("<u4", copy=False).data)
         self._index.append(index)
         self.tokens += len(tokens)
         self.records += len(index)
+        self._end_ids |= encoded.end_ids
+        self._highest_id = int((tokens & ~NO_LOSS).max(initial=self._highest_id))
 
     def finish(self, encoding_guess: str) -> ShardFooter:
         """Write the index and the footer."""
@@ -98,6 +119,8 @@ class ShardWriter:
             dropped=self.tally.dropped,
             last=self.tally.reached_end,
             encoding_guess=encoding_guess,
+            end_ids=tuple(sorted(self._end_ids)),
+            highest_id=self._highest_id,
         )
         text = json.dumps({"format": TOKEN_SHARD.version, **footer.to_json()}).encode()
         self.file.writelines(index.tobytes() for index in self._index)
@@ -129,6 +152,15 @@ class Shard:
             return None
         is_whole = footer_start == footer.tokens * TOKEN_BYTES + footer.records * RECORD.itemsize
         return cls(path, footer) if is_whole else None
+
+    def highest_id(self) -> int:
+        if self.footer.highest_id is not None:
+            return self.footer.highest_id
+        with self.path.open("rb") as file:
+            counts = (
+                min(SCAN_TOKENS, self.footer.tokens - start) for start in range(0, self.footer.tokens, SCAN_TOKENS)
+            )
+            return max((int((np.fromfile(file, "<u4", count) & ~NO_LOSS).max()) for count in counts), default=0)
 
     def read_index(self) -> Iterator[tuple[RecordIndex, NDArray[np.int64]]]:
         """Its records, some at a time, with the offset of each one's first token; both [records]."""

@@ -9,13 +9,14 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from launcher.data.cache.build import TokeniseTask, tokenise
+from launcher.data.sources.parts import FilePart
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import LaunchError
 from launcher.hardware.host import usable_threads
@@ -27,6 +28,20 @@ POOL_FROM_BYTES = 8 * 2**20
 WAIT_S = 0.2
 OnProgress = Callable[[float], None]
 """Gets the share of the work that is done. It is also called with the same share again, as a sign of life."""
+
+
+class Task(Protocol):
+    """Work on a part of a file, whose result is in the cache under names that begin with `prefix`."""
+
+    @property
+    def part(self) -> FilePart: ...
+
+    @property
+    def prefix(self) -> Path: ...
+
+    def is_done(self) -> bool: ...
+
+    def run(self, tokenizer: Tokenizer, on_batch: Callable[[], None]) -> None: ...
 
 
 def exclusively(target: Path, work: Callable[[], None]) -> bool:
@@ -56,12 +71,12 @@ class _Progress:
     def report(self) -> None:
         self.on_progress(self.done_bytes / self.total_bytes)
 
-    def finished(self, task: TokeniseTask) -> None:
+    def finished(self, task: Task) -> None:
         self.done_bytes += task.part.size
         self.report()
 
 
-def run_tasks(tasks: list[TokeniseTask], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
+def run_tasks(tasks: Sequence[Task], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
     """Return once every task is done, whether by this process, by its workers or on another node."""
     total_bytes = sum(task.part.size for task in tasks) or 1
     pending = [task for task in tasks if not task.is_done()]
@@ -85,8 +100,8 @@ def run_tasks(tasks: list[TokeniseTask], tokenizer: Tokenizer, on_progress: OnPr
             time.sleep(WAIT_S)
 
 
-def _attempt(task: TokeniseTask, tokenizer: Tokenizer, on_batch: Callable[[], None]) -> bool:
-    return task.is_done() or exclusively(task.prefix, lambda: tokenise(task, tokenizer, on_batch))
+def _attempt(task: Task, tokenizer: Tokenizer, on_batch: Callable[[], None]) -> bool:
+    return task.is_done() or exclusively(task.prefix, lambda: task.run(tokenizer, on_batch))
 
 
 @dataclass(frozen=True)
@@ -103,9 +118,7 @@ _worker: _WorkerState
 """Set in each worker as it starts, so that the tokenizer is sent once and not with every task."""
 
 
-def _run_in_pool(
-    tasks: list[TokeniseTask], tokenizer: Tokenizer, processes: int, progress: _Progress
-) -> list[TokeniseTask]:
+def _run_in_pool(tasks: list[Task], tokenizer: Tokenizer, processes: int, progress: _Progress) -> list[Task]:
     """Returns the tasks that were in other hands."""
     context = multiprocessing.get_context("spawn")  # The caller may have threads, or a CUDA context.
     state = _WorkerState(
@@ -116,7 +129,7 @@ def _run_in_pool(
     )
     in_other_hands = []
     batches_seen = 0
-    running: dict[Future[bool], TokeniseTask] = {}
+    running: dict[Future[bool], Task] = {}
     queue = sorted(tasks, key=lambda task: task.part.size)  # Taken from its end: the largest must not start last.
     with ProcessPoolExecutor(processes, context, initializer=_start_worker, initargs=(state,)) as pool:
         try:
@@ -150,7 +163,7 @@ def _start_worker(state: _WorkerState) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "true" if state.threads > 1 else "false"
 
 
-def _work(task: TokeniseTask) -> bool:
+def _work(task: Task) -> bool:
     def on_batch() -> None:
         _worker.batches.value += 1
         if _worker.cancelled.value:

@@ -7,7 +7,7 @@ Row i is the i-th to fall due, which a bisection finds without visiting those be
 import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from launcher.data.cache.index import SourceRows
 from launcher.data.sampling.shuffle import mix_numbers, permute, positions_within
 from launcher.data.tokenizers.encode import NO_LOSS, Tokens
+from launcher.runs.manifest import MixtureState
 
 IGNORED = -100
 """The target of a position that bears no loss: the `ignore_index` of torch's cross-entropy."""
@@ -73,15 +74,26 @@ class SourceStream:
 
 
 class Mixture:
-    """A task is a source, by its index in `streams`."""
+    """A task is a source, by its index in `streams`.
 
-    def __init__(self, streams: list[SourceStream], seed: int) -> None:
+    The timeline starts at `first_row`, by which each source had given as many rows as `taken` says.
+    """
+
+    def __init__(
+        self, streams: list[SourceStream], seed: int, first_row: int = 0, taken: list[int] | None = None
+    ) -> None:
         self.streams = streams
         self.seed = seed
-        self._limits = [stream.row_limit for stream in streams]
+        self.state = MixtureState(
+            limits=[stream.row_limit for stream in streams], first_row=first_row, taken=taken or [0] * len(streams)
+        )
+        self._limits = [
+            None if limit is None else max(0, limit - before)
+            for limit, before in zip(self.state.limits, self.state.taken, strict=True)
+        ]
         row_rates = [stream.weight * stream.rows.rows / stream.rows.tokens for stream in streams]
         self._periods = [round(SHORTEST_PERIOD * max(row_rates) / rate) for rate in row_rates]
-        self.length = None if None in self._limits else sum(limit or 0 for limit in self._limits)
+        self.length = None if None in self._limits else first_row + sum(limit or 0 for limit in self._limits)
         """Rows, or None if they never run out."""
 
     @property
@@ -97,10 +109,28 @@ class Mixture:
         """One row's documents as the cache holds them, with NO_LOSS set and the last target included."""
         return [tokens for task, number in self._schedule(row, 1) for tokens in self._read(task, number)]
 
+    def continuing(self, earlier: MixtureState, rows: int) -> "Mixture":
+        """The same sources, for a run that has consumed `rows` rows under other limits, such as fewer epochs.
+
+        Had these limits held from the start, a source that ran out early would have given more of those rows. So the
+        timeline starts anew, and each source goes on from where it really is.
+        """
+        streams = [
+            replace(stream, passes=None if limit is None else limit / stream.rows.rows)
+            for stream, limit in zip(self.streams, earlier.limits, strict=True)
+        ]
+        taken = Mixture(streams, self.seed, earlier.first_row, earlier.taken).counts(rows)
+        unbroken = Mixture(self.streams, self.seed, earlier.first_row, earlier.taken)
+        return unbroken if unbroken.counts(rows) == taken else Mixture(self.streams, self.seed, rows, taken)
+
     def counts(self, rows: int) -> list[int]:
         """How many of the first `rows` rows come from each source."""
+        return [before + since for before, since in zip(self.state.taken, self._counts_since_start(rows), strict=True)]
+
+    def _counts_since_start(self, rows: int) -> list[int]:
         if self.length is not None:
             rows = min(rows, self.length)
+        rows = max(0, rows - self.state.first_row)
         if len(self.streams) == 1:
             return [rows]
         # No two rows fall due together, so there is a time before which exactly that many do.
@@ -132,7 +162,7 @@ class Mixture:
         """For each row, its task, and how many of that task's rows come before it."""
         queue = [
             (self._due(task, number), task, number)
-            for task, number in enumerate(self.counts(start))
+            for task, number in enumerate(self._counts_since_start(start))
             if number != self._limits[task]
         ]
         heapq.heapify(queue)
@@ -140,7 +170,7 @@ class Mixture:
             if not queue:
                 return
             _, task, number = heapq.heappop(queue)
-            yield task, number
+            yield task, self.state.taken[task] + number
             if number + 1 != self._limits[task]:
                 heapq.heappush(queue, (self._due(task, number + 1), task, number + 1))
 

@@ -33,16 +33,23 @@ class RecordFate(StrEnum):
     PROMPT_FILLS_ROW = "dropped: the prompt fills the row"
     TOO_LONG = "dropped: longer than a row"
     NOTHING_TO_LEARN = "dropped: no text to learn"
+    NO_WEIGHT = "dropped: its weight is 0"
     SKIPPED_BY_TRANSFORM = "dropped: skipped by the transform"
     CUT = "cut to one row"
     COMPACTED = "prompt compacted"
     SEGMENTED = "split into pieces"
     NOT_CHOSEN = "held out, or beyond num_samples"
+    FURTHER_EXAMPLE = "further records made of conversations, whose answers need contexts of their own"
 
     @property
     def loses_targets(self) -> bool:
         """Whether a record that was meant for training is lost, or its end."""
-        return self not in (RecordFate.COMPACTED, RecordFate.SEGMENTED, RecordFate.NOT_CHOSEN)
+        return self.is_for_length or self in (RecordFate.NOTHING_TO_LEARN, RecordFate.SKIPPED_BY_TRANSFORM)
+
+    @property
+    def is_for_length(self) -> bool:
+        """Whether a longer row would have saved it."""
+        return self in (RecordFate.PROMPT_FILLS_ROW, RecordFate.TOO_LONG, RecordFate.CUT)
 
 
 @dataclass(frozen=True)

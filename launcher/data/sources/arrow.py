@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import IO, TYPE_CHECKING
 
 from launcher.config.dataset import DataSource
+from launcher.data.sources.columns import without_nulls
 from launcher.data.sources.compression import open_seekable
 from launcher.data.sources.parts import PARTS_PER_FILE, FilePart
 from launcher.data.sources.records import NumberedRecord
@@ -41,7 +42,7 @@ def read_parquet(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]
         table = pyarrow.parquet.ParquetFile(file)
         before = sum(table.metadata.row_group(group).num_rows for group in range(part.start))
         batches = table.iter_batches(BATCH_RECORDS, row_groups=range(part.start, part.end), use_threads=False)
-        yield from enumerate(_records(batches), before + 1)
+        yield from enumerate(_records(batches, source), before + 1)
 
 
 def read_arrow(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
@@ -56,14 +57,17 @@ def read_arrow(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
         else:
             reader = pyarrow.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from enumerate(_records(batches), 1)
+        yield from enumerate(_records(batches, source), 1)
 
 
-def _records(batches: "Iterable[pyarrow.RecordBatch]") -> Iterator[object]:
+def _records(batches: "Iterable[pyarrow.RecordBatch]", source: DataSource) -> Iterator[object]:
     for batch in batches:
+        # A column of objects gives each the keys of all others. A transform may count on that.
+        nested = [] if source.options.transforms else [one.name for one in batch.schema if "struct<" in str(one.type)]
         # A batch may hold the whole file, which would take many times its size as Python objects.
         for start in range(0, batch.num_rows, BATCH_RECORDS):
-            yield from batch.slice(start, BATCH_RECORDS).to_pylist()
+            for record in batch.slice(start, BATCH_RECORDS).to_pylist():
+                yield record | {name: without_nulls(record[name]) for name in nested} if nested else record
 
 
 @contextlib.contextmanager

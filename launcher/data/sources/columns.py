@@ -2,9 +2,14 @@
 
 import functools
 import json
+from typing import TypeVar, cast
 
 from launcher.errors import shorten
 from launcher.storage import JsonObject
+
+Nested = TypeVar("Nested")
+EMPTY: tuple[object, ...] = ("", [], {})
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class UnusableRecordError(Exception):
@@ -43,6 +48,31 @@ def as_text(value: object, column: str) -> str:
     raise UnusableRecordError(f"{column} holds {shorten(value, 40)}, not text")
 
 
+def as_flag(value: object) -> bool | None:
+    """True or false, 1 or 0, also as a CSV cell spells them. None for anything else."""
+    return FLAGS.get(str(value).strip().lower())
+
+
+def from_json(value: object) -> object:
+    """Tables hold lists and objects as JSON text. Anything that is no such text is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def without_nulls(value: Nested, kept: tuple[str, ...] = ()) -> Nested:
+    """At any depth, but for the keys that are `kept`. A table gives each object the keys of all others, as nulls."""
+    if isinstance(value, dict):
+        pruned = {key: without_nulls(one, kept) for key, one in value.items() if one is not None or key in kept}
+        return cast(Nested, pruned)
+    if isinstance(value, list):
+        return cast(Nested, [without_nulls(one, kept) for one in value])
+    return value
+
+
 class Columns:
     """One record. Its methods raise `UnusableRecordError` where a cell is not what is asked for."""
 
@@ -53,25 +83,39 @@ class Columns:
 
     def get(self, name: str) -> object:
         """The cell as it is, or None if there is no such column."""
-        return self.content.get(self.names.get(name) or self.names.get(column_key(name), ""))
+        written = self.names.get(name) or self.names.get(column_key(name))
+        return self.content[written] if written else None
+
+    def is_filled(self, name: str) -> bool:
+        """Tables give every record all columns, so an empty cell is the same as none."""
+        value = self.get(name)
+        return value is not None and value not in EMPTY
+
+    def holds_messages(self, name: str) -> bool:
+        value = self.get(name)
+        if isinstance(value, str):
+            # A text may well be JSON itself, so only a column that is named for messages is parsed.
+            return column_key(name) in ("messages", "conversations") and value.startswith("[")
+        first = value[0] if isinstance(value, list) and value else value
+        return isinstance(first, dict) and ("role" in first or "from" in first)
 
     def text(self, name: str) -> str:
         """Empty if there is no such column."""
         return as_text(self.get(name), name)
 
-    def required_text(self, name: str) -> str:
+    def require(self, name: str) -> None:
         if name not in self.names and column_key(name) not in self.names:
             raise self.lacks(repr(name))
+
+    def required_text(self, name: str) -> str:
+        self.require(name)
         return self.text(name)
 
     def items(self, name: str) -> list[object]:
         """A list, which a CSV cell holds as JSON. Empty if there is no such column."""
-        value = self.get(name) or []
-        if isinstance(value, str):
-            try:
-                value = json.loads(value)
-            except ValueError:
-                value = None
+        value = from_json(self.get(name)) or []
+        if isinstance(value, dict):
+            return [value]
         if not isinstance(value, list):
             raise UnusableRecordError(f"{name} is not a list")
         return value

@@ -6,22 +6,15 @@ need only a row in `PAIRS`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, TypedDict
+from dataclasses import dataclass, replace
 
 from launcher.config.dataset import DataSource
-from launcher.data.sources.columns import Columns, UnusableRecordError, as_text, column_key
+from launcher.data.sources.columns import Columns, UnusableRecordError, as_flag, as_text, column_key
+from launcher.data.sources.conversations import REASONING_KEYS, Conversation, Message, conversation_of, read_messages
+from launcher.data.sources.marked import Stretches, TokenIds, has_marks, read_segments, read_token_ids
 from launcher.data.sources.records import BrokenRecord, DropReason, RawRecord
+from launcher.data.sources.unlearnable import refuse_media, refuse_media_in, refuse_preferences
 from launcher.errors import shorten
-
-Role = Literal["system", "user", "assistant", "tool"]
-
-
-class Message(TypedDict):
-    """A turn of a conversation, as a chat template takes it."""
-
-    role: Role
-    content: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +25,7 @@ class PromptAndAnswer:
     answer: str
 
 
-Example = PromptAndAnswer | list[Message]
+Example = PromptAndAnswer | Conversation | Stretches | TokenIds
 
 # The columns of a prompt and its answer, in order of preference.
 PAIRS = [
@@ -41,36 +34,20 @@ PAIRS = [
     ("prompt", "completion"),
     ("prompt", "response"),
     ("", "text"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("query", "response"),
 ]
-ANSWER_COLUMNS = {answer for prompt, answer in PAIRS if prompt}
+# With src_txt alone, the first of these by the alphabet is its answer.
+ANSWER_COLUMNS = {"output", "tgt_txt", "completion", "response"}
 LIKELY_PROMPT_COLUMNS = {"input", "src_txt", "prompt", "question", "query", "context"}
-USUAL_COLUMNS = [*(name for pair in PAIRS for name in pair), "instruction", "messages", "conversations"]
+# Only a conversation has a place for these.
+CHAT_COLUMNS = {"system", "system_prompt", "history", "tools", "functions"}
+CONVERSATION_COLUMNS = ("messages", "conversations")
+WEIGHT_COLUMNS = ("weight", "loss_weight", "sample_weight")
+USUAL_COLUMNS = [*(name for pair in PAIRS for name in pair), "instruction", *CONVERSATION_COLUMNS, "input_ids"]
 # By the keys of `columns` in a dataset_info.json.
-ALPACA_COLUMNS = {
-    "prompt": "instruction",
-    "query": "input",
-    "response": "output",
-    "system": "system",
-    "history": "history",
-}
-ROLES: dict[str, Role] = {
-    "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-    "system": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
-# By the keys of `tags` in a dataset_info.json.
-ROLE_TAGS: dict[str, Role] = {
-    "user_tag": "user",
-    "assistant_tag": "assistant",
-    "function_tag": "assistant",
-    "observation_tag": "tool",
-    "system_tag": "system",
-}
+ALPACA_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
 
 
 def to_example(record: RawRecord, source: DataSource) -> Example | BrokenRecord | DropReason:
@@ -79,15 +56,11 @@ def to_example(record: RawRecord, source: DataSource) -> Example | BrokenRecord 
         record = {"text": record}
     if not isinstance(record, dict):
         return BrokenRecord(f"{shorten(record, 40)} is not an object")
-    columns = Columns(record)
     try:
-        for shape in SHAPES:
-            example = shape(columns, source)
-            if example is not None:
-                return example if _has_answer(example) else DropReason.NOTHING_TO_LEARN
-        raise columns.lacks("text, output, messages or conversations")
+        example = _example_of(Columns(record), source)
     except UnusableRecordError as problem:
         return BrokenRecord(str(problem))
+    return example if isinstance(example, DropReason) or _has_answer(example) else DropReason.NOTHING_TO_LEARN
 
 
 def content_columns(source: DataSource) -> set[str]:
@@ -96,48 +69,100 @@ def content_columns(source: DataSource) -> set[str]:
     return {column_key(name) for name in (named if any(named) else USUAL_COLUMNS) if name}
 
 
-def _named_columns(record: Columns, source: DataSource) -> Example | None:
+def _example_of(record: Columns, source: DataSource) -> Example | DropReason:
+    # Whoever names the columns has said what to learn, so the others are not asked.
+    if source.options.src_txt or source.options.tgt_txt:
+        return _named_columns(record, source)
+    if len(record.content) > 1:
+        refuse_preferences(record)
+    example = next(filter(None, (shape(record, source) for shape in SHAPES)), None)
+    if example is None:
+        raise record.lacks("text, output, messages or conversations")
+    if isinstance(example, PromptAndAnswer) and not example.prompt:
+        if len(record.content) > 1:
+            refuse_media_in(example.answer, record)
+        return example
+    refuse_media(record)
+    return example if _has_weight(record) else DropReason.NO_WEIGHT
+
+
+def _has_weight(record: Columns) -> bool:
+    for column in filter(record.is_filled, WEIGHT_COLUMNS):
+        weight = as_flag(record.get(column))
+        if weight is None:
+            raise UnusableRecordError(
+                f"{column} is {shorten(record.get(column), 40)}, but a record's weight can only be 0 or 1; "
+                "if it is no weight for training, name the columns to learn with --src_txt and --tgt_txt"
+            )
+        if not weight:
+            return False
+    return True
+
+
+def _named_columns(record: Columns, source: DataSource) -> Example:
     """The columns that src_txt and tgt_txt name."""
     prompt, answer = source.options.src_txt, source.options.tgt_txt
-    if prompt and answer:
-        return PromptAndAnswer(record.required_text(prompt), record.required_text(answer))
-    if answer:
-        return PromptAndAnswer("", record.required_text(answer))
-    if not prompt:
-        return None
-    usual_answers = (ANSWER_COLUMNS & record.names.keys()) - {prompt}
-    if usual_answers:
-        return PromptAndAnswer(record.required_text(prompt), record.text(min(usual_answers)))
-    return PromptAndAnswer("", record.required_text(prompt))
+    if not answer:
+        usual_answers = (ANSWER_COLUMNS & record.names.keys()) - {prompt}
+        prompt, answer = (prompt, min(usual_answers)) if usual_answers else ("", prompt)
+    for name in filter(None, (prompt, answer)):
+        record.require(name)
+    example = _pair(record, prompt, answer)
+    if isinstance(example, PromptAndAnswer):
+        refuse_media_in(example.prompt + example.answer, record)
+    else:
+        refuse_media(record)
+    return example
+
+
+def _pair(record: Columns, prompt: str, answer: str) -> PromptAndAnswer | Conversation:
+    """Either column may hold messages in place of text, as in TRL's records. Those of the prompt are context."""
+    if not (record.holds_messages(answer) or record.holds_messages(prompt)):
+        return PromptAndAnswer(record.text(prompt), record.text(answer))
+    if record.holds_messages(answer):
+        answers = read_messages(record, answer, {})
+    else:
+        answers = [Message("assistant", record.text(answer))]
+    if record.holds_messages(prompt):
+        context = read_messages(record, prompt, {})
+    else:
+        context = [Message("user", record.text(prompt))] if record.is_filled(prompt) else []
+    # Some datasets repeat the prompt at the start of the answer's column.
+    spoken = [message for message in answers if message.role not in ("system", "developer")]
+    if context and context in (answers[: len(context)], spoken[: len(context)]):
+        context = answers[: answers.index(context[0]) + len(context)]
+        answers = answers[len(context) :]
+    return conversation_of(record, [replace(message, is_context=True) for message in context] + answers, {})
+
+
+def _token_ids_with_marks(record: Columns, source: DataSource) -> Example | None:
+    """Before the shapes of text, since a text that was kept beside the ids does not say what bears loss."""
+    return read_token_ids(record) if record.is_filled("input_ids") and has_marks(record) else None
 
 
 def _conversation(record: Columns, source: DataSource) -> Example | None:
     """OpenAI's `messages`, or ShareGPT's `conversations`."""
-    if not (source.layout.get("formatting") == "sharegpt" or record.get("messages") or record.get("conversations")):
-        return None
     columns = source.layout.get("columns", {})
-    tags = source.layout.get("tags", {})
-    column = columns.get("messages") or ("messages" if record.get("messages") else "conversations")
-    if column not in record.names:
-        raise record.lacks(repr(column))
-    roles = ROLES | {tags[tag]: role for tag, role in ROLE_TAGS.items() if tag in tags}
-    messages = []
-    for item in record.items(column):
-        if not isinstance(item, dict):
-            raise UnusableRecordError(f"{column} holds {shorten(item, 40)}, not a message")
-        messages.append(_message(Columns(item), roles, tags))
-    if messages and messages[0]["role"] == "system":
-        return messages
-    return _system_message(record, columns.get("system") or "system") + messages
+    filled = next(filter(record.is_filled, CONVERSATION_COLUMNS), None)
+    if not (filled or source.layout.get("formatting") == "sharegpt"):
+        return None
+    column = columns.get("messages") or filled or "conversations"
+    record.require(column)
+    messages = read_messages(record, column, source.layout.get("tags", {}))
+    if not any(message.reasoning or "</think>" in message.content for message in messages):
+        _refuse_unused(record, set(REASONING_KEYS), column)
+    return conversation_of(record, messages, columns)
 
 
 def _alpaca(record: Columns, source: DataSource) -> Example | None:
     """`instruction`, `input` and `output`, perhaps with `system` and `history`; or a dataset_info.json's columns."""
+    columns = source.layout.get("columns") or ALPACA_COLUMNS
     if not source.layout:
         if record.get("instruction") is None:
             return None
-        _refuse_unused(record, {"context"}, answer="output")
-    columns = source.layout.get("columns") or ALPACA_COLUMNS
+        if record.get("output") is None and record.is_filled("response"):
+            columns = columns | {"response": "response"}
+        _refuse_unused(record, {"context", *REASONING_KEYS}, columns["response"])
     instruction = record.required_text(columns.get("prompt") or "instruction")
     query = record.text(columns.get("query") or "")
     question = "\n".join(text for text in (instruction, query) if text)
@@ -149,11 +174,10 @@ def _alpaca(record: Columns, source: DataSource) -> Example | None:
             raise UnusableRecordError("history is not a list of pairs")
         turns.append(turn)
     turns.append([question, record.required_text(columns["response"])])
-    messages = _system_message(record, columns.get("system") or "")
+    messages = []
     for asked, answered in turns:
-        messages.append({"role": "user", "content": as_text(asked, "history")})
-        messages.append({"role": "assistant", "content": as_text(answered, "history")})
-    return messages
+        messages += [Message("user", as_text(asked, "history")), Message("assistant", as_text(answered, "history"))]
+    return conversation_of(record, messages, columns)
 
 
 def _usual_pair(record: Columns, source: DataSource) -> Example | None:
@@ -162,47 +186,60 @@ def _usual_pair(record: Columns, source: DataSource) -> Example | None:
     # FM9G's records may lack their `output`; such a one is empty rather than broken.
     if not present and record.content.keys() != {"input"}:
         return None
-    # A table of mixed records gives each of them every column, so the answer that is filled in decides.
-    filled = [(prompt, answer) for prompt, answer in present if record.get(answer) not in (None, "")]
-    prompt, answer = filled[0] if filled else PAIRS[0]
-    has_prompt = prompt and record.get(prompt)
-    if record.get(answer) and not has_prompt:
+    # A table of mixed records gives each of them every column, so what is filled in decides.
+    filled = [(prompt, answer) for prompt, answer in present if record.is_filled(answer)]
+    if not filled:
+        return None if record.is_filled("segments") or record.is_filled("input_ids") else PromptAndAnswer("", "")
+    prompt, answer = filled[0]
+    if answer == "response":
+        prompt = next(filter(record.is_filled, (one for one, other in filled if other == answer)), prompt)
+    if len(record.content) == 1:
+        return _pair(record, prompt, answer)
+
+    example = _pair(record, prompt, answer)
+    if not record.is_filled(prompt):
         _refuse_unused(record, LIKELY_PROMPT_COLUMNS, answer)
-    return PromptAndAnswer(record.text(prompt) if prompt else "", record.text(answer))
+    elif prompt in ("question", "query"):
+        _refuse_unused(record, (LIKELY_PROMPT_COLUMNS | {"choices", "options", "passage"}) - {prompt}, answer)
+    if prompt:
+        has_no_place = CHAT_COLUMNS if isinstance(example, PromptAndAnswer) else set()
+        _refuse_unused(record, {*has_no_place, *REASONING_KEYS}, answer)
+    return example
+
+
+def _segments(record: Columns, source: DataSource) -> Example | None:
+    return read_segments(record) if record.is_filled("segments") else None
+
+
+def _token_ids(record: Columns, source: DataSource) -> Example | None:
+    return read_token_ids(record) if record.is_filled("input_ids") else None
 
 
 # Tried in this order.
 SHAPES: list[Callable[[Columns, DataSource], Example | None]] = [
-    _named_columns,
+    _token_ids_with_marks,
     _conversation,
     _alpaca,
     _usual_pair,
+    _segments,
+    _token_ids,
 ]
 
 
 def _has_answer(example: Example) -> bool:
     if isinstance(example, PromptAndAnswer):
         return bool(example.answer)
-    return any(message["content"] for message in example if message["role"] == "assistant")
+    if isinstance(example, Conversation):
+        return any(message.is_trained for message in example.messages)
+    if isinstance(example, Stretches):
+        return any(text and bears_loss for text, bears_loss in example.stretches)
+    return any(example.bears_loss)
 
 
-def _refuse_unused(record: Columns, likely_prompts: set[str], answer: str) -> None:
-    """Training on answers without their questions would look fine, and be useless."""
-    for name in sorted(likely_prompts & record.names.keys()):
-        if record.get(name):
-            raise UnusableRecordError(f"{name} would be left out; pass --tgt_txt {answer}, with or without a --src_txt")
-
-
-def _system_message(record: Columns, column: str) -> list[Message]:
-    text = record.text(column) if column else ""
-    return [{"role": "system", "content": text}] if text else []
-
-
-def _message(turn: Columns, roles: dict[str, Role], tags: dict[str, str]) -> Message:
-    speaker = str(turn.get(tags.get("role_tag", "role")) or turn.get("from"))
-    role = roles.get(speaker) or roles.get(speaker.lower())
-    if role is None:
-        raise UnusableRecordError(f"unknown role {shorten(speaker, 40)}; known: {', '.join(roles)}")
-    if turn.get("tool_calls"):
-        raise UnusableRecordError("tool_calls are not supported; write the call as the message's content")
-    return {"role": role, "content": turn.text(tags.get("content_tag", "content")) or turn.text("value")}
+def _refuse_unused(record: Columns, columns: set[str], answer: str) -> None:
+    """Training on answers without their questions or their reasoning would look fine, and be useless."""
+    for name in filter(record.is_filled, sorted(columns & record.names.keys())):
+        raise UnusableRecordError(
+            f"{name} would be left out; write the record as `messages`, "
+            f"or accept that with --tgt_txt {answer}, with or without a --src_txt"
+        )

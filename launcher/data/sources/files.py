@@ -38,7 +38,7 @@ def check_source(source: DataSource) -> None:
     if source.options.transforms and not os.path.isfile(source.options.transforms):
         hint = "A relative path starts at the dataset config's folder."
         raise InputError(f"The transform {source.options.transforms} ({source.where}) does not exist.", hint)
-    if not _hub_dataset(source):
+    if not hub_dataset(source):
         first = next(iter(_regular_files(source, _local_path(source))[1]))
         # Token ids and LFS pointers are worth a look before the job has waited in a queue.
         is_suspect = not has_data_name(first) or os.path.getsize(first) <= LARGEST_POINTER
@@ -52,9 +52,9 @@ def check_source(source: DataSource) -> None:
 
 def find_files(source: DataSource) -> SourceFiles:
     """The source's files by split, in a fixed order. A hub's dataset is downloaded. Raises if there are none."""
-    hub_dataset = _hub_dataset(source)
-    if hub_dataset:
-        return _download(*hub_dataset[:3])
+    on_hub = hub_dataset(source)
+    if on_hub:
+        return _download(*on_hub[:3])
     path = _local_path(source)
     listing, stats = _regular_files(source, path)
     if os.path.isdir(path):
@@ -84,7 +84,7 @@ def left_out_notes(source_name: str, files: SourceFiles) -> list[str]:
     return [f"{source_name}: {note}" for note in (*held_out, *describe_left_out(files.left_out), *files.doubts)]
 
 
-def _hub_dataset(source: DataSource) -> list[str] | None:
+def hub_dataset(source: DataSource) -> list[str] | None:
     """The name, and the config and split if given, of `hf:NAME[:CONFIG[:SPLIT]]` or `owner/name`."""
     if source.path.startswith("hf:"):
         return source.path.removeprefix("hf:").lstrip("/").removeprefix("datasets/").split(":")

@@ -25,4 +25,5 @@ class DropReason(StrEnum):
     """Why a sound record is left out. The texts are stored in the shards' footers."""
 
     NOTHING_TO_LEARN = "no text to learn"
+    NO_WEIGHT = "its weight is 0"
     BY_TRANSFORM = "skipped by the transform"

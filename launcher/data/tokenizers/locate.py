@@ -42,12 +42,15 @@ def choose_tokenizer(name: str, model_vocabulary: int | None, vocab: str = FM9G_
         raise InputError(f"{mismatch}.", hint)
     if not is_default and name != vocab and candidates == [vocab]:
         raise InputError(f"{mismatch}; {name} does not exist.", hint)
-    check_vocabulary(candidates[0], sizes[candidates[0]], model_vocabulary)
+    check_vocabulary(candidates[0], tokenizer_size(candidates[0], with_added=False), model_vocabulary)
     return candidates[0]
 
 
 def check_vocabulary(name: str, size: int | None, model_vocabulary: int | None) -> None:
-    """Raise if the tokenizer has ids that the model lacks. A size that is not known passes."""
+    """Raise if the tokenizer has words that the model lacks. A size that is not known passes.
+
+    `size` leaves out added tokens at the end: Gemma 3's embedding lacks one, and data need not use it.
+    """
     if size and model_vocabulary and size > model_vocabulary:
         raise InputError(
             f"The tokenizer {name} has {size} ids, but the model's vocab_size is {model_vocabulary}.",
@@ -75,7 +78,7 @@ def _has_config(folder: str) -> bool:
     return os.path.isfile(os.path.join(folder, "tokenizer_config.json"))
 
 
-def tokenizer_size(name: str) -> int | None:
+def tokenizer_size(name: str, with_added: bool = True) -> int | None:
     """One more than the highest id. None where only transformers could tell."""
     if name == BYTES:
         return BYTE_VOCABULARY
@@ -91,7 +94,8 @@ def tokenizer_size(name: str) -> int | None:
             content = json.loads(path.read_bytes())
             vocab = content["model"]["vocab"]
             ids = vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1]
-            return int(max([*ids, *(token["id"] for token in content.get("added_tokens", []))])) + 1
+            added = content.get("added_tokens", []) if with_added else []
+            return int(max([*ids, *(token["id"] for token in added)])) + 1
         import sentencepiece
 
         return int(sentencepiece.SentencePieceProcessor(model_file=name).get_piece_size())

@@ -1,5 +1,6 @@
 """SentencePiece models: encoded by their own library, and saved in the form of `tokenizers`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ class SentencePieceTokenizer(Tokenizer):
         self.size = self.processor.get_piece_size()
         self.eos = self.processor.eos_id()
         self.bos = self.processor.bos_id() if self.processor.bos_id() >= 0 else None
+        self.opening = [] if self.bos is None else [self.bos]
+        self.chat_templates = {}
         self.fingerprint = fingerprint_of(Path(path).read_bytes())
         if self.eos < 0:
             raise InputError(f"{path} has no end token.", "Train it with an eos_id.")
@@ -44,8 +47,12 @@ class SentencePieceTokenizer(Tokenizer):
         return str(text + self.processor.decode(run))
 
     def save(self, folder: Path) -> None:
+        self.exported.save(folder)
+
+    @functools.cached_property
+    def exported(self) -> Tokenizer:
         proto = sentencepiece_model_pb2.ModelProto.FromString(self.processor.serialized_model_proto())
-        FastTokenizer(_convert(proto), self.bos, self.eos, self.fingerprint).save(folder)
+        return FastTokenizer(_convert(proto), self.bos, self.eos, self.opening).exported
 
 
 def _convert(proto: sentencepiece_model_pb2.ModelProto) -> tokenizers.Tokenizer:

@@ -2,7 +2,9 @@
 
 from launcher import progress
 from launcher.console import ProgressBar
-from launcher.data.prepare import DataConfig, RunData, prepare_data
+from launcher.data.config import DataConfig
+from launcher.data.prepare import prepare_data
+from launcher.data.run_data import RunData
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.distributed.context import DistributedContext

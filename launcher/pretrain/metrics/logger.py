@@ -19,7 +19,7 @@ from launcher.pretrain.metrics.totals import Totals
 from launcher.pretrain.model.structure import trained_parameters
 from launcher.runs.manifest import TrainState
 from launcher.runs.metrics import EvalMetrics, Evaluated, StepMetrics, TrainerEvent
-from launcher.runs.paths import METRICS, TRAINER_EVENTS
+from launcher.runs.paths import INSPECT, METRICS, TRAINER_EVENTS
 from launcher.units import GIB, duration, size
 
 logger = logging.getLogger(__name__)
@@ -105,8 +105,14 @@ class MetricsLogger:
 
     def log_parameters(self, step: int) -> None:
         """The table of their statistics, unless inspect_iters turns it off."""
-        if self.settings.inspect_iters:
-            logger.log(ROUTINE, parameter_table(self._parameters, self.context, step))
+        if not self.settings.inspect_iters:
+            return
+        table = parameter_table(self._parameters, self.context, step)
+        if self.context.is_main:
+            with (self.log_dir / INSPECT).open("a", encoding="utf-8") as file:
+                print(table, file=file)
+        if self.settings.print_inspect:
+            logger.log(ROUTINE, table)
 
     def log_parameters_if_due(self, step: int) -> None:
         if self.settings.inspect_iters and step % self.settings.inspect_iters == 0:

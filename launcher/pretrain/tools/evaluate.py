@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from launcher.data.prepare import DataConfig, prepare_data
+from launcher.data.config import DataConfig
+from launcher.data.prepare import prepare_data
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.tokenizers.encode import NO_LOSS
 from launcher.errors import InputError

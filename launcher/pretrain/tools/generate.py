@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
+from launcher.data.documents import encode_prompt
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.data.tokenizers.encode import encode_prompt
 from launcher.pretrain.tools.saved_model import SavedModel
 from launcher.runs.tool_calls import GenerateRequest, GenerateResult
 

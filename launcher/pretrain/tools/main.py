@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from launcher.config.trainer_args import parse_trainer_args
-from launcher.data.prepare import DataConfig
+from launcher.data.config import DataConfig
 from launcher.errors import InputError, shorten
 from launcher.pretrain.checkpoint.export import export_checkpoint
 from launcher.pretrain.tools.evaluate import evaluate_saved_model
@@ -58,10 +58,11 @@ def generate(request: GenerateRequest) -> GenerateResult:
 
 def evaluate(request: EvalRequest) -> EvalResult:
     job = parse_trainer_args(request.entry_args)
-    saved = load_saved_model(_checkpoint_of(request), job.model, job.paths.vocab)
-    return evaluate_saved_model(
-        saved, request, DataConfig.of(job), batch_size=job.batch.batch_size, flash_setting=job.parallel.flash
-    )
+    checkpoint = _checkpoint_of(request)
+    saved = load_saved_model(checkpoint, job.model, job.paths.vocab)
+    # With the checkpoint, so that the records that are held out are those that were held out from it.
+    data = DataConfig.of(job, saved.model.config.get_text_config().vocab_size, checkpoint.manifest)
+    return evaluate_saved_model(saved, request, data, batch_size=job.batch.batch_size, flash_setting=job.parallel.flash)
 
 
 def _checkpoint_of(request: ToolRequest) -> Checkpoint:

@@ -40,4 +40,6 @@ def load_saved_model(checkpoint: Checkpoint, settings: ModelSettings, fm9g_vocab
         tokenizer_name = choose_tokenizer(settings.tokenizer_path, model.config.vocab_size, fm9g_vocab)
     except InputError:
         tokenizer_name = str(checkpoint.path)  # The original has moved; the checkpoint has a copy.
-    return SavedModel(model, load_tokenizer(tokenizer_name, settings.trust_remote_code), checkpoint.step)
+    # The checkpoint has the template that was trained, whatever has become of its file.
+    chat_template = str(checkpoint.path) if checkpoint.manifest.settings.get("chat_template") else ""
+    return SavedModel(model, load_tokenizer(tokenizer_name, settings.trust_remote_code, chat_template), checkpoint.step)

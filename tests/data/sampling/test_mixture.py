@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import numpy as np
@@ -50,3 +51,20 @@ def test_a_source_that_may_not_repeat_drops_out_and_epochs_end_them_all():
     finite = prepared(entries=entries, epochs=2).train
     assert np.bincount(finite.batch(0, 10**6).row_tasks).tolist() == [2 * sizes[0], 2 * sizes[1], sizes[2]]
     assert [len(finite.batch(finite.length + offset, 4).row_tasks) for offset in (-1, 0, 5)] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whenever_epochs_change_each_source_goes_on_from_where_it_is(seed):
+    dice = random.Random(seed)
+    entries = three_sources()
+    mixture = prepared(entries=entries, epochs=1).train
+    seen, position = [], 0
+    for epochs in (2, 1.5, None, 40):
+        count = dice.randint(0, mixture.length - position if mixture.length else 30)
+        seen += [mixture.documents(row)[0].tobytes() for row in range(position, position + count)]
+        position += count
+        mixture = prepared(entries=entries, epochs=epochs).train.continuing(mixture.state, position)
+    seen += [mixture.documents(row)[0].tobytes() for row in range(position, mixture.length)]
+
+    unbroken = prepared(entries=entries, epochs=40).train
+    assert sorted(seen) == sorted(unbroken.documents(row)[0].tobytes() for row in range(unbroken.length))

@@ -105,17 +105,6 @@ def test_the_warnings_about_many_files_are_cut_short():
     assert (len(notes), notes[-1]) == (11, "3 more files are not read as UTF-8; see --data_encoding.")
 
 
-def test_a_cache_that_does_not_say_how_it_was_read_still_gets_a_warning(capfd):
-    prepared(write("a.txt", LEGACY["gb18030"].encode("gb18030")))
-    (path,) = Path("cache").rglob("*.json")
-    stored = json.loads(path.read_text())
-    del stored["encoding_guesses"]
-    write(path, stored)
-    prepared("a.txt")
-    (warning,) = capfd.readouterr().err.splitlines()
-    assert all(words in warning for words in (LEGACY["gb18030"], "cached tokens", "--data_encoding"))
-
-
 @pytest.mark.parametrize(("encoding", "like"), [("iso2022_jp", "cp932"), ("iso2022_kr", "cp949")])
 def test_an_encoding_of_seven_bits_is_not_taken_for_ascii(encoding, like):
     text = f"title\n{LEGACY[like]}\n{LEGACY[like]} 2\n"

@@ -62,7 +62,7 @@ def test_each_kind_is_saved_so_that_autotokenizer_gives_the_same_ids(kind):
     tokenizer.save(Path("saved"))
     opened = AutoTokenizer.from_pretrained("saved")
     ours = [list(ids) for ids in tokenizer.encode(TEXTS)]
-    opening = [] if tokenizer.bos is None else [tokenizer.bos]
+    opening = [] if kind == "tokenizer.json" else [tokenizer.bos]
     assert opened(TEXTS).input_ids == [opening + ids for ids in ours]
     assert opened.decode(ours[0]) == tokenizer.decode(ours[0]) == TEXTS[0]
     assert (opened.eos_token_id, len(opened)) == (tokenizer.eos, tokenizer.size)

@@ -26,3 +26,9 @@ def test_on_several_ranks_it_is_of_whole_parameters():
     expected = [weight.max(), weight.min(), weight.std()]
     assert list(map(float, figures[:3])) == pytest.approx([value.item() for value in expected], rel=2e-3)
     assert "inspect" not in output_of(1)
+
+
+def test_unless_it_is_asked_for_the_table_only_goes_to_a_file(capfd):
+    trainer(inspect_iters=None, save=False).train()
+    assert "inspect" not in capfd.readouterr().err
+    assert "inspect 0  lm_head.weight" in (paths().logs / "inspect.txt").read_text()

@@ -1,0 +1,42 @@
+"""What decides a run's rows."""
+
+from dataclasses import dataclass, replace
+
+from launcher.config.job import TrainJob
+from launcher.config.training import DataSettings, EvalSettings
+from launcher.runs.manifest import CheckpointManifest
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    data: DataSettings
+    evaluation: EvalSettings
+    max_length: int
+    epochs: float | None
+    seed: int
+    cache_dir: str
+    vocabulary: int | None = None
+    """The model's, which no id of the data may reach."""
+    resumed: CheckpointManifest | None = None
+    """The checkpoint whose position in the data the run is to keep."""
+    restart_data: bool = False
+
+    @classmethod
+    def of(
+        cls, job: TrainJob, vocabulary: int | None = None, resumed: CheckpointManifest | None = None
+    ) -> "DataConfig":
+        return cls(
+            data=job.data,
+            evaluation=job.evaluation,
+            max_length=job.batch.max_length,
+            epochs=job.batch.epochs,
+            seed=job.seed,
+            cache_dir=job.paths.cache_dir,
+            vocabulary=vocabulary,
+            resumed=resumed,
+            restart_data=job.checkpoint.restart_data,
+        )
+
+    def unpacked(self) -> "DataConfig":
+        """The same, with a row for each document."""
+        return replace(self, data=self.data.model_copy(update={"packing": False}))

@@ -1,0 +1,46 @@
+"""What is almost surely a mistake, and shows only once the data has become rows."""
+
+from collections.abc import Iterator
+
+from launcher.config.training import BatchSettings, ScheduleSettings
+from launcher.data.cache.index import SourceRows
+from launcher.data.report import budget_rows
+from launcher.data.run_data import RunData
+from launcher.data.tokenizers.encode import NO_LOSS
+
+ROWS_SAMPLED = 32
+FEWEST_TARGETS = 0.02
+"""The share of a source's tokens that bear loss."""
+
+
+def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
+    """A warning for each. `is_sample` says that `data` holds only the first records of each source."""
+    for stream in data.train.streams:
+        rows = stream.rows
+        lost = sum(count for fate, count in rows.summary.notes.items() if fate.is_for_length)
+        if 2 * lost > rows.summary.records:
+            yield (
+                f"{rows.name}: {lost:,} of {'the first ' * is_sample}{rows.summary.records:,} records are cut or "
+                f"dropped for their length. --max_length {rows.longest()} would hold them all."
+            )
+        elif (share := _share_of_targets(rows)) < FEWEST_TARGETS:
+            yield (
+                f"{rows.name}: only {share:.1%} of the tokens bear loss. If the answers are not meant to be so short, "
+                "check the columns in the first row of `fmlaunch prepare`; --stage pt puts loss on every token."
+            )
+
+
+def short_run_warnings(
+    data: RunData, batch: BatchSettings, schedule: ScheduleSettings, rows_per_step: int
+) -> Iterator[str]:
+    """For a run that ends with its data. A launch's own checks know the length of any other."""
+    steps = -(-budget_rows(batch, data.train, rows_per_step) // rows_per_step)
+    if batch.epochs or steps < batch.train_iters:
+        yield from schedule.warmup_warnings(steps)
+
+
+def _share_of_targets(rows: SourceRows) -> float:
+    """The rows are in a shuffled order, so evenly spaced ones are a fair sample."""
+    places = range(0, rows.rows, max(1, rows.rows // ROWS_SAMPLED))
+    documents = [document[1:] for place in places for document in rows.read(place)]
+    return sum(int((document < NO_LOSS).sum()) for document in documents) / sum(map(len, documents))

@@ -1,0 +1,139 @@
+"""A run's rows, opened from the cache and checked."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launcher.config.training import EvalSettings
+from launcher.data.cache.build import check_broken
+from launcher.data.cache.index import SourceRows
+from launcher.data.cache.requests import RowRequest
+from launcher.data.config import DataConfig
+from launcher.data.sampling.mixture import Mixture, SourceStream
+from launcher.data.tokenizers.base import Tokenizer
+from launcher.data.wanted import EVALUATION_SEED, WantedRows
+from launcher.errors import InputError, LaunchError
+from launcher.formats import DATA_RULES
+from launcher.storage import digest
+
+ENCODING_GUESSES_SHOWN = 10
+
+
+class NothingToTrainError(InputError):
+    """A source has no row."""
+
+
+@dataclass(frozen=True)
+class RunData:
+    train: Mixture
+    evaluation: Mixture | None
+    fingerprint: str
+    """Of the tokens and their order, and not of any file's name or time."""
+    notes: list[str]
+    """What the user should hear about the sources: unknown keys, files that are left out, guessed encodings."""
+    rules: int = DATA_RULES.version
+    keeps_position: bool = False
+    """Whether the position of the checkpoint that is resumed is one in these rows."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens in which the answers of the trained chats end. Empty if there are no chats."""
+        return sorted({id for stream in self.train.streams for id in stream.rows.summary.end_ids})
+
+
+def open_rows(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer) -> RunData:
+    """They must have been built."""
+    streams = [training_stream(request, config.epochs) for request in wanted.training]
+    held_out, held_out_notes = _evaluation_mixture(wanted.evaluation, config.evaluation)
+    if config.vocabulary and tokenizer.size > config.vocabulary:
+        for stream in [*streams, *(held_out.streams if held_out else [])]:
+            _check_ids(stream.rows, tokenizer, config.vocabulary)
+    notes = wanted.notes + _encoding_warnings(wanted.requests) + held_out_notes
+    if not tokenizer.chat_templates and any(stream.rows.summary.end_ids for stream in streams):
+        notes.append("The tokenizer has no chat template, so chats read Human: and Assistant:; see --chat_template.")
+    return RunData(Mixture(streams, config.seed), held_out, _fingerprint(streams, config), notes)
+
+
+@contextlib.contextmanager
+def writing_cache(cache_dir: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = "Free some space, or choose another --cache_dir. The preparation goes on where it stopped."
+        kind = InputError if isinstance(error, NotADirectoryError | PermissionError) else LaunchError
+        raise kind(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
+
+
+def training_stream(request: RowRequest, epochs: float | None) -> SourceStream:
+    options = request.recipe.source.options
+    rows = _source_rows(request)
+    passes = epochs if options.allow_repeat else min(1.0, epochs or 1.0)
+    return SourceStream(rows, weight=options.abs_weight or rows.tokens, passes=passes)
+
+
+def _fingerprint(streams: list[SourceStream], config: DataConfig) -> str:
+    """Checkpoints store this, and a resume compares it: its parts and their order must stay as they are."""
+    sources = [
+        [stream.rows.summary.hash, stream.rows.rows, stream.rows.tokens, stream.weight / streams[0].weight]
+        for stream in streams
+    ]
+    return digest([sources, config.seed, config.max_length, config.data.packing])
+
+
+def _source_rows(request: RowRequest) -> SourceRows:
+    source = request.recipe.source
+    summary = request.summary
+    # Each part was checked alone; and the cache may have been built by a launch that allowed more.
+    check_broken(summary.broken, summary.errors, request.recipe.max_bad_records)
+    rows = SourceRows(source.name, request.prefix, summary)
+    if not summary.rows:
+        reasons = [f"{count} {fate}" for fate, count in summary.notes.items()] + summary.errors[:1]
+        hint = "Check the file, its column names and max_length."
+        if any(fate.is_for_length for fate in summary.notes):
+            hint = f"--max_length {rows.longest()} would hold every record."
+        raise NothingToTrainError(
+            f"{source.path} ({source.where}) has nothing to train on: {'; '.join(reasons) or 'it is empty'}.", hint
+        )
+    return rows
+
+
+def _check_ids(rows: SourceRows, tokenizer: Tokenizer, vocabulary: int) -> None:
+    """A model's own tokenizer may have added tokens that its embedding lacks, such as one for pictures."""
+    highest = max(shard.highest_id() for shard in rows.shards())
+    if highest >= vocabulary:
+        raise InputError(
+            f"{rows.name} has the token {tokenizer.decode([highest])!r}, id {highest}, "
+            f"but the model's embedding ends at id {vocabulary - 1}.",
+            "Take that token out of the data or the chat template; or grow the embedding with transformers' "
+            f"resize_token_embeddings({tokenizer.size}), and save the model. For new weights, raise vocab_size.",
+        )
+
+
+def _evaluation_mixture(requests: list[RowRequest], settings: EvalSettings) -> tuple[Mixture | None, list[str]]:
+    """The rows to evaluate on, if there are any to ask for; and notes."""
+    streams, notes = [], []
+    for request in requests:
+        # A source of a few records may have none in the held-out share; the others can still be evaluated on.
+        if request.layout.is_held_out and not request.summary.rows:
+            notes.append(f"{request.recipe.source.name}: eval_share holds out none of its records.")
+            continue
+        rows = _source_rows(request)
+        passes = min(1.0, (settings.eval_rows or rows.rows) / rows.rows)
+        streams.append(SourceStream(rows, weight=rows.tokens, passes=passes))
+    if streams:
+        return Mixture(streams, EVALUATION_SEED), notes
+    if requests:
+        raise InputError(f"eval_share {settings.eval_share} holds out no record.", "Raise it, or name --eval_data.")
+    return None, notes
+
+
+def _encoding_warnings(requests: list[RowRequest]) -> list[str]:
+    """About the files that were read as anything but Unicode, whenever it was that they were tokenised."""
+    # A file may serve both training and evaluation.
+    guesses = dict.fromkeys(guess for request in requests for guess in request.summary.encoding_guesses or [])
+    warnings = [f"{guess} If that is wrong, name its encoding with --data_encoding." for guess in guesses]
+    unshown = len(warnings) - ENCODING_GUESSES_SHOWN
+    if unshown > 0:
+        warnings[ENCODING_GUESSES_SHOWN:] = [f"{unshown} more files are not read as UTF-8; see --data_encoding."]
+    return warnings

@@ -1,0 +1,111 @@
+"""Which rows a run asks of the cache: each source's for training, and those for evaluation."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.config.dataset import DataSource, named_sources, training_sources
+from launcher.data.cache.audit import unchanged_keys
+from launcher.data.cache.build import TokenRecipe
+from launcher.data.cache.index import RowLayout
+from launcher.data.cache.keys import first_rules_key, token_key
+from launcher.data.cache.requests import RowRequest
+from launcher.data.cache.workers import OnProgress
+from launcher.data.config import DataConfig
+from launcher.data.sampling.pieces import CuttingRules
+from launcher.data.sources.files import SourceFiles, check_source, find_files, left_out_notes
+from launcher.data.tokenizers.base import Tokenizer
+
+# Evaluation rows are the same for every seed, so that runs can be compared.
+EVALUATION_SEED = 0
+FileFinder = Callable[[Sequence[DataSource]], list[SourceFiles]]
+
+
+@dataclass(frozen=True)
+class WantedRows:
+    training: list[RowRequest]
+    evaluation: list[RowRequest]
+    notes: list[str]
+    """Unknown keys of the dataset config, and files that are left out."""
+
+    @property
+    def requests(self) -> list[RowRequest]:
+        return self.training + self.evaluation
+
+    def is_built(self) -> bool:
+        return all(request.is_built() for request in self.requests)
+
+    def unpacked(self) -> "WantedRows":
+        return self.changed(lambda request: replace(request, layout=replace(request.layout, packing=False)))
+
+    def changed(self, change: Callable[[RowRequest], RowRequest]) -> "WantedRows":
+        return WantedRows(list(map(change, self.training)), list(map(change, self.evaluation)), self.notes)
+
+
+def wanted_rows(
+    config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress, may_be_slow: bool = True
+) -> WantedRows:
+    """By today's rules. Finding out which old shards still hold may mean reading their files, if it `may_be_slow`."""
+    wanted = under_first_keys(config, tokenizer, _checked_files)
+    unchanged = unchanged_keys(wanted.requests, tokenizer, on_progress, may_be_slow)
+
+    def under_todays_keys(request: RowRequest) -> RowRequest:
+        keys = request.token_keys.items()
+        return replace(
+            request, token_keys={path: key if key in unchanged else token_key(key, tokenizer) for path, key in keys}
+        )
+
+    return wanted.changed(under_todays_keys)
+
+
+def under_first_keys(config: DataConfig, tokenizer: Tokenizer, files_of: FileFinder) -> WantedRows:
+    """With the keys that version 1 of the data rules gave the shards."""
+    sources, notes = training_sources(config.data)
+    eval_data = config.evaluation.eval_data
+    training, evaluation = [], []
+    for source, files in zip(sources, files_of(sources), strict=True):
+        notes += left_out_notes(source.name, files)
+        share = 0 if files.evaluation or eval_data else config.evaluation.eval_share
+        training.append(_request(source, files.train, _training_layout(config, source, share), config, tokenizer))
+        if not eval_data and (files.evaluation or share):
+            layout = _evaluation_layout(config, source, share)
+            evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
+    if eval_data:
+        eval_sources, _ = named_sources(eval_data, "eval_data", config.data)
+        for source, files in zip(eval_sources, files_of(eval_sources), strict=True):
+            layout = _evaluation_layout(config, source, held_out_share=0)
+            evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
+    return WantedRows(training, evaluation, notes)
+
+
+def _checked_files(sources: Sequence[DataSource]) -> list[SourceFiles]:
+    for source in sources:
+        check_source(source)
+    return [find_files(source) for source in sources]
+
+
+def _training_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:
+    cutting = CuttingRules(config.max_length, config.seed, source.options.oversize_rule, source.options.do_compact)
+    return RowLayout(cutting, config.data.packing, held_out_share, num_samples=source.num_samples)
+
+
+def _evaluation_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:
+    """Of that share of the records; or, if it is 0, of all of them."""
+    cutting = CuttingRules(config.max_length, EVALUATION_SEED, source.options.oversize_rule, source.options.do_compact)
+    return RowLayout(cutting, config.data.packing, held_out_share, is_held_out=held_out_share > 0)
+
+
+def _request(
+    source: DataSource, files: list[str], layout: RowLayout, config: DataConfig, tokenizer: Tokenizer
+) -> RowRequest:
+    script = source.options.transforms
+    recipe = TokenRecipe(
+        source,
+        loss_on_all=config.data.stage == "pt",
+        seed=config.seed,
+        transform_hash=hashlib.sha256(Path(script).read_bytes()).hexdigest() if script else "",
+        max_bad_records=config.data.max_bad_records,
+    )
+    token_keys = {path: first_rules_key(path, recipe, tokenizer.fingerprint) for path in files}
+    return RowRequest(recipe, token_keys, layout, config.cache_dir)
