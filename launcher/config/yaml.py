@@ -22,8 +22,8 @@ TAGS = ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge
 NOT_FINITE = {".inf": "Infinity", "+.inf": "Infinity", "-.inf": "-Infinity", ".nan": "NaN"}
 TOO_LARGE = f"over {MAX_DEPTH} levels deep or {MAX_VALUES:,} values"
 IN_QUOTES = "Put the value in quotes."
-# Copied from a web page or a word processor, these look like spaces but do not indent.
-FALSE_INDENT = re.compile(r"[\xa0\u2000-\u200b\u3000]")
+# Copied from a web page or a word processor, these look like spaces but are text to YAML.
+FALSE_SPACE = r"[\xa0\u2000-\u200b\u3000]"
 
 
 def parse_yaml(text: str, path: Path) -> object:
@@ -64,6 +64,10 @@ def _syntax_error(error: "MarkedYAMLError", text: str, path: Path) -> InputError
     number = min(mark.line, len(lines) - 1)
     if "\t" in lines[number]:
         hint = "YAML takes spaces here, and no tabs."
+    elif any(re.search(rf"(^ *|[:-]){FALSE_SPACE}", line) for line in lines[max(0, number - 1) : number + 1]):
+        hint = "This line or the one above has a no-break or wide space. Retype it with plain spaces."
+    elif lines[number].startswith("```"):
+        hint = "Remove the lines of backticks around it."
     elif "escape" in error.problem:
         hint = "Between double quotes, write a backslash as two; or use single quotes."
     elif re.search(r"[:-] +[*&@`%]", lines[number]):
@@ -139,7 +143,7 @@ class _Reader:
     def _key(self, node: "Node") -> str:
         if not isinstance(node.value, str):
             self.fail(node, "a key must be a plain name", f"Is it a template's {{{{ }}}}? {IN_QUOTES}")
-        if FALSE_INDENT.match(node.value):
+        if re.match(FALSE_SPACE, node.value):
             self.fail(node, "the line is indented with a no-break or wide space", "Retype it with plain spaces.")
         return node.value
 

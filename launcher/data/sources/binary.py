@@ -17,7 +17,7 @@ CONTROL = re.compile(r"[\0-\x06\x0e-\x19\x1c-\x1f]")
 # Text may separate its fields with a control character or two. Numbers use many kinds, or little else.
 MANY_KINDS = 6
 SOME_SHARE, LARGE_SHARE = 0.01, 0.4
-NUL_WITHIN_CHARS = 64
+NULS_WITHIN_CHARS = 64
 
 
 def refuse_lfs_pointer(path: str, sample: bytes) -> None:
@@ -28,8 +28,9 @@ def refuse_lfs_pointer(path: str, sample: bytes) -> None:
         )
 
 
-def starts_with_nul(sample: bytes, encoding: str) -> bool:
-    return "\0" in sample[: 4 * NUL_WITHIN_CHARS].decode(encoding, "replace")[:NUL_WITHIN_CHARS]
+def starts_with_nuls(sample: bytes, encoding: str) -> bool:
+    """As a binary header does, or UTF-16 that is read as something else. One alone may have strayed into a text."""
+    return sample[: 4 * NULS_WITHIN_CHARS].decode(encoding, "replace")[:NULS_WITHIN_CHARS].count("\0") > 1
 
 
 def is_text(sample: bytes, encoding: str, ending: str, is_vouched_for: bool) -> bool:
@@ -40,7 +41,7 @@ def is_text(sample: bytes, encoding: str, ending: str, is_vouched_for: bool) -> 
     may_be_ids = encoding.startswith(("utf-16", "utf-32")) and not sample.startswith(WIDE_MARKS)
     if ending in ARRAY_ENDINGS and (may_be_ids or "\0" in text):
         return False
-    if starts_with_nul(sample, encoding) or len(controls) > LARGE_SHARE * len(text):
+    if starts_with_nuls(sample, encoding) or len(controls) > LARGE_SHARE * len(text):
         return False
     if may_be_ids:
         if not is_vouched_for:

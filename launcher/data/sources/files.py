@@ -73,6 +73,9 @@ def find_files(source: DataSource) -> SourceFiles:
     train, validation, test, unused = by_split
     left_out |= dict.fromkeys(unused + test if validation else unused, Reason.OTHER_SPLIT)
     doubts += doubts_about_copies(train)
+    empty = [file for file in train if not stats[file].st_size and has_data_name(file)]
+    if empty:  # A download or a job that failed leaves such files.
+        doubts.append(f"Empty: {some_of(empty)}.")
     return SourceFiles(
         train, validation or test, listing.left_out | left_out, [*dict.fromkeys(listing.doubts), *doubts]
     )

@@ -41,7 +41,7 @@ NAMES = {
     Reason.BACKUP: r".*~ | .*\.(bak|backup|old|orig) | \$recycle\.bin | \.ipynb_checkpoints",
     Reason.HIDDEN: r"\..* | __.*",
     Reason.DERIVED: r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",
-    Reason.DESCRIPTION: r"(licen[cs]e|copying|citation|checksums?|(md5|sha\d+)sums?)(\.txt)? | (meta|state)\.json",
+    Reason.DESCRIPTION: r"(licen[cs]e|checksums?|(md5|sha\d+)sums?)\.txt | (meta|state)\.json",
 }
 REASON_IN_NAME = re.compile(
     "|".join(f"(?P<{reason.name}>{pattern})" for reason, pattern in NAMES.items()), re.VERBOSE | re.I | re.S

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from launcher.config.dataset import DataSource
 from launcher.config.encodings import detect_content
 from launcher.data.sources.arrow import ARROW_FILE_SIGNATURE, PARQUET_SIGNATURE, read_arrow, read_parquet, split_parquet
-from launcher.data.sources.binary import is_text, not_text, refuse_lfs_pointer, starts_with_nul
+from launcher.data.sources.binary import is_text, not_text, refuse_lfs_pointer, starts_with_nuls
 from launcher.data.sources.compression import COMPRESSED_ENDINGS, detect_compression, open_unpacked
 from launcher.data.sources.csv import read_csv
 from launcher.data.sources.json import read_json, read_json_lines
@@ -94,7 +94,7 @@ def _encoding_of(path: str, sample: bytes, data_encoding: str) -> str:
     ending = format_ending(path)
     has_text_ending = ending in FORMAT_BY_ENDING
     named = _codec_name(data_encoding) if data_encoding else None
-    if named and has_text_ending and not starts_with_nul(sample, named):
+    if named and has_text_ending and not starts_with_nuls(sample, named):
         return named
     detected, media_type = detect_content(sample)
     encoding = named or detected

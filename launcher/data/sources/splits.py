@@ -65,6 +65,8 @@ def declared_splits(names: Sequence[str]) -> dict[str, Split | None]:
 
 
 def _named_splits(files: Sequence[str]) -> dict[str, list[Split]]:
+    if not re.search("|".join(SPLIT_WORDS), "/".join(files).lower()):  # Far quicker, for a folder of many files.
+        return {file: [] for file in files}
     # What all the paths begin with tells none from another, as in dev_train.csv and dev_test.csv.
     shared = len(re.sub(r"[A-Za-z]+$", "", os.path.commonprefix(list(files))))
     in_name = functools.cache(_splits_in)

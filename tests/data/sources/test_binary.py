@@ -94,6 +94,12 @@ def test_text_may_separate_its_fields_with_a_control_character():
     assert texts_in([write("000000_0", "\n".join(lines))]) == lines
 
 
+def test_a_stray_nul_does_not_make_a_text_binary():
+    assert texts_in([write("a.txt", "a\0b\n" + TEXT)]) == sorted(["a\0b", *TEXT.splitlines()])
+    with pytest.raises(InputError, match="is not a text file"):
+        texts_in([write("a.txt", TEXT.encode("utf-16-le"))], data_encoding="utf-8")
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.parquet", "a.jsonl.gz"])
 def test_a_git_lfs_pointer_is_refused(name, dry):
     write(f"set/{name}", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n")

@@ -45,7 +45,8 @@ def test_hadoops_parts_need_no_ending():
     folder_of("part-00000", "part-r-00001", "_SUCCESS")
     write("set/part-00002.gz", gzip.compress(b'{"text": "packed"}'))
     write("set/part-00003", "")
-    assert (texts_in(found("set").train), notes("set")) == (["packed", "part-00000", "part-r-00001"], "")
+    assert texts_in(found("set").train) == ["packed", "part-00000", "part-r-00001"]
+    assert notes("set") == "set: Empty: set/part-00003."
 
 
 @pytest.mark.parametrize(
