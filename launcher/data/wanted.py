@@ -1,7 +1,7 @@
 """Which rows a run asks of the cache: each source's for training, and those for evaluation."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from launcher.data.cache.workers import OnProgress
 from launcher.data.config import DataConfig
 from launcher.data.sampling.pieces import CuttingRules
 from launcher.data.sources.files import SourceFiles, check_source, find_files, left_out_notes
+from launcher.data.sources.left_out import some_of
 from launcher.data.tokenizers.base import Tokenizer
 
 # Evaluation rows are the same for every seed, so that runs can be compared.
@@ -76,7 +77,22 @@ def under_first_keys(config: DataConfig, tokenizer: Tokenizer, files_of: FileFin
         for source, files in zip(eval_sources, files_of(eval_sources), strict=True):
             layout = _evaluation_layout(config, source, held_out_share=0)
             evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
-    return WantedRows(training, evaluation, notes)
+    return WantedRows(training, evaluation, [*notes, *_overlaps(training, evaluation)])
+
+
+def _overlaps(training: list[RowRequest], evaluation: list[RowRequest]) -> Iterator[str]:
+    """A note on the files that two sources read alike, as a folder and a file in it do."""
+    first_reader: dict[str, int] = {}
+    whole_files = [request for request in evaluation if not request.layout.is_held_out]
+    for number, request in enumerate(training + whole_files):
+        shared: dict[int, list[str]] = {}
+        for path, key in request.token_keys.items():
+            if (first := first_reader.setdefault(key, number)) < min(number, len(training)):
+                shared.setdefault(first, []).append(path)
+        what = "Read twice" if number < len(training) else "Evaluated on, but also trained on"
+        for first, paths in shared.items():
+            other = training[first].recipe.source.name
+            yield f"{request.recipe.source.name}: {what}, as part of {other}: {some_of(paths)}."
 
 
 def _checked_files(sources: Sequence[DataSource]) -> list[SourceFiles]:

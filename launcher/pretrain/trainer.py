@@ -218,8 +218,6 @@ class Trainer:
             precision=self.scaler.precision,
         )
         self.metrics.log_event(started)
-        if total and step < total <= self.lr_schedule.warmup_steps:
-            logger.warning(f"all {total} steps are warm-up, so lr never peaks; lower warmup_iters.")
         if self.eval_iters and not self.evaluator:
             logger.warning("eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share).")
         progress.report(step, progress.COMPILING, total=total)

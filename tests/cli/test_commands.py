@@ -84,12 +84,15 @@ def test_bad_data_is_bad_input_and_is_not_retried(fm):
     assert fm("status", "run", "--json").json["restarts"] == 0
 
 
-def test_a_refused_relaunch_leaves_the_run_as_it_was(fm):
+@pytest.mark.parametrize("refuses", ["launcher", "workers"])
+def test_a_refused_relaunch_leaves_the_run_as_it_was(fm, refuses):
     assert fm(*as_args(small_flags(train_iters=2))).status == 0
     record = paths().record.read_text()
-    refused = fm(*as_args(small_flags(train_iters=3, data=write("other.txt", "other text"))))
+    flags = small_flags(train_iters=3, data=write("other.txt", "other text"), skip_checks=refuses == "workers")
+    refused = fm(*as_args(flags))
     assert (refused.status, paths().record.read_text()) == (2, record)
-    assert "keeps the settings" in refused.err
+    assert "The data has changed" in refused.err
+    assert ("keeps the settings" in refused.err) == (refuses == "workers")
     assert "already finished" in fm("resume", "run").err
     assert fm("status", "run", "--json").json["state"] == "finished"
 

@@ -179,14 +179,14 @@ def test_a_job_is_submitted_shown_run_on_two_nodes_and_cancelled(fm, programs, s
     programs(
         **{submit: f"cat >submitted; echo '{receipt}'", query: f"echo '{listing}'", cancel: 'echo "$1" >cancelled'}
     )
-    job = fm(*script(""), f"--scheduler={scheduler}", "--nnodes=2", "--device=cpu", "--time=10", "--json").json[
-        "job_id"
-    ]
-    assert fm("status", "run", "--json").json["state"] == "queued"
+    run = f"on-{scheduler}"  # The port comes from the ID, and these tests may run at once.
+    flags = [f"--scheduler={scheduler}", "--nnodes=2", "--device=cpu", "--time=10", "--json"]
+    job = fm(*script("", run), *flags).json["job_id"]
+    assert fm("status", run, "--json").json["state"] == "queued"
     assert run_script(scheduler, Path("submitted").read_text()) == 0
-    assert (fm("status", "run", "--json").json["state"], lives(1)) == ("finished", 1)
-    fm("resume", "run")
-    assert fm("stop", "run", "--json").json["state"] == "stopped"
+    assert (fm("status", run, "--json").json["state"], lives(1, run)) == ("finished", 1)
+    fm("resume", run)
+    assert fm("stop", run, "--json").json["state"] == "stopped"
     assert Path("cancelled").read_text() == f"{job}\n"
 
 
