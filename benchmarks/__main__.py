@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, launching, recovery, shakespeare, training
+from benchmarks import chats, data, launching, recovery, shakespeare, training
 from benchmarks.harness import Options, describe_machine
 
 USUAL = {
@@ -20,6 +20,7 @@ USUAL = {
     "dry-run": launching.dry_run,
     "scale": launching.scale,
     "data": data.run,
+    "chats": chats.run,
 }
 NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to_loss}
 ON_REQUEST = {"recovery": recovery.run}
