@@ -13,7 +13,6 @@ from launcher.config.model_folder import (
     adapter_base,
     check_is_downloaded,
     fm9g_files,
-    local_file,
 )
 from launcher.config.reader import read_config
 from launcher.config.training import Precision
@@ -29,6 +28,11 @@ PRECISIONS: dict[str, Precision] = {
     "fp16": "fp16",
     "bfloat16": "bf16",
     "bf16": "bf16",
+}
+# AutoModelForCausalLM opens these, but a few trial tokens would not show what is wrong with training them.
+UNTRAINABLE = {
+    "prophetnet": "its logits change with the padding after a document",
+    "reformer": "it trains only on rows that are a multiple of its chunks",
 }
 SIZE_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 SHAPE_KEYS = (
@@ -72,8 +76,7 @@ class ModelSpec:
 
 def load_model_spec(name: str) -> ModelSpec:
     """`name` is a config file, a model's or an adapter's folder, or a hub name. Nothing is downloaded."""
-    if not local_file(name, CONFIG_NAME):
-        name = adapter_base(name) or name
+    name = adapter_base(name) or name
     path = Path(name, CONFIG_NAME) if os.path.isdir(name) else Path(name)
     if not os.path.exists(path) and is_hub_name(name):
         cached = cached_hub_file(name, CONFIG_NAME)
@@ -85,6 +88,9 @@ def load_model_spec(name: str) -> ModelSpec:
     spec = replace(_read_model_config(path), name=name)
     if spec.config.get("is_encoder_decoder", spec.config.get("model_type") in ("t5", "mt5", "bart")):
         raise InputError(f"{name} is an encoder-decoder model.", CAUSAL_ONLY)
+    model_type = spec.config["model_type"]
+    if model_type in UNTRAINABLE:
+        raise InputError(f"{name} is a {model_type}: {UNTRAINABLE[model_type]}.", "Run your own script with --entry.")
     if spec.config.get("quantization_config") or spec.text_config.get("quantization_config"):
         raise InputError(f"{name} is quantised, so its weights cannot be trained.", UNQUANTISED_ONLY)
     return spec
@@ -94,8 +100,8 @@ def _read_model_config(path: Path) -> ModelSpec:
     content, warnings = read_config(path)
     if not isinstance(content, LocatedObject):
         raise InputError(f"{path} is not a model config.", 'It should read like {"dim_model": 4096, ...}.')
-    # CPM-Ant, FM9G's forerunner, shares some of its keys.
-    if is_fm9g_config(content) and content.get("model_type") != "cpmant":
+    # Some Hugging Face configs share keys with FM9G's, such as dim_head.
+    if is_fm9g_config(content) and (content.get("model_type") in (None, "fm9g") or "dim_model" in content):
         fm9g, more_warnings = read_fm9g_config(content)
         return ModelSpec(str(path), fm9g.to_hugging_face(), fm9g, (*warnings, *more_warnings))
     if not isinstance(content.get("model_type"), str):

@@ -15,11 +15,11 @@ LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_targ
 # The model_types whose weights hold a row for each position. `make test-models` checks both lists.
 TABLE_FROM_ZERO = """
     bart bert bert-generation big_bird bigbird_pegasus biogpt blenderbot blenderbot-small electra ernie git gpt-sw3
-    gpt2 gpt_bigcode gpt_neo marian mbart megatron-bert mvp openai-gpt opt pegasus plbart reformer rembert roc_bert
+    gpt2 gpt_bigcode gpt_neo marian mbart megatron-bert mvp openai-gpt opt pegasus plbart rembert roc_bert
     roformer trocr whisper xlm
 """
 # These count from the padding token's id, and so have fewer positions than their config says.
-TABLE_AFTER_PADDING = "camembert data2vec-text prophetnet roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
+TABLE_AFTER_PADDING = "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
 USUAL_PADDING_ID = 1
 
 
@@ -58,8 +58,6 @@ def positions_of(spec: ModelSpec) -> Positions | None:
     model_type = config.get("model_type")
     if model_type in TABLE_AFTER_PADDING.split():
         count -= (config.get("pad_token_id", USUAL_PADDING_ID) or 0) + 1
-    if model_type == "prophetnet":
-        count -= 1  # It also predicts from the position after the last.
     return Positions(count, key, has_position_table(model_type))
 
 

@@ -13,6 +13,7 @@ from launcher.config.model_folder import (
 )
 from launcher.config.settings import Settings
 from launcher.errors import InputError
+from launcher.storage import JsonObject
 
 # These do not change what a model computes.
 WITHOUT_MATHS = ("_", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache", "fm9g")
@@ -39,28 +40,30 @@ def check_weights(weights: str, requested: Settings) -> None:
         return
     if not (folder / CONFIG_NAME).exists() and path.is_dir():
         raise InputError(f"{path} has weights but no {CONFIG_NAME}.", "Name their config with --model_config.")
-    if (folder / CONFIG_NAME).exists() and not path.is_dir() and _is_hugging_face(folder):
+    if not path.is_dir() and not fm9g_files(folder) and _config_in(folder):
         hint = f"Name its folder, {folder}; or name a config with --model_config."
         raise InputError(f"{path} is one file of a Hugging Face model.", hint)
 
 
 def other_config_warnings(weights: str, model: ModelSpec) -> list[str]:
-    """A warning if the weights have a Hugging Face config beside them, and the model's says something else."""
-    folder = Path(weights) if os.path.isdir(weights) else Path(weights).parent
-    if not os.path.exists(weights) or not model.config or not _is_hugging_face(folder):
+    """A warning if the weights have a config beside them, and the model's says something else."""
+    if not os.path.exists(weights) or not model.config:
         return []
-    own = load_model_spec(str(folder)).config
+    folder = Path(weights) if os.path.isdir(weights) else Path(weights).parent
+    own = _config_in(folder)
     keys = [key for key in own if not key.startswith(WITHOUT_MATHS) and not key.endswith("_token_id")]
     changes = [
         f"{key} {own[key]} -> {model.config[key]}" for key in keys if model.config.get(key, own[key]) != own[key]
     ]
     if not changes:
         return []
-    return [f"{model.name} is not the config of the weights in {folder}: {', '.join(changes[:DIFFERENCES_SHOWN])}."]
+    shown = ", ".join(changes[:DIFFERENCES_SHOWN])
+    return [f"{model.name} differs from the weights' own config: {shown}. For that, pass --model_config {folder}."]
 
 
-def _is_hugging_face(folder: Path) -> bool:
+def _config_in(folder: Path) -> JsonObject:
+    """Empty if it has none, or none of a model."""
     try:
-        return (folder / CONFIG_NAME).exists() and not fm9g_files(folder) and bool(load_model_spec(str(folder)).config)
+        return load_model_spec(str(folder)).config
     except InputError:
-        return False
+        return {}

@@ -34,6 +34,6 @@ def test_a_file_in_two_sources_or_also_in_the_evaluation_data_is_named():
     write("set/a.txt", "one"), write("set/b.txt", "two"), write("c.txt", "three")
     assert prepared("set,c.txt", eval_data=str(write("d.txt", "four"))).notes == []
     assert prepared("set,./set/a.txt", eval_data="set/b.txt").notes == [
-        "a: Read twice, as part of set: ./set/a.txt.",
+        "./set/a.txt: Read twice, as part of set: ./set/a.txt.",
         "b: Evaluated on, but also trained on, as part of set: set/b.txt.",
     ]

@@ -49,6 +49,16 @@ SIZES = {name: size for size, names in NAMES_BY_SIZE.items() for name in names.s
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_decoder_layers")
 SIZES |= dict.fromkeys(LAYER_COUNTS, LAYERS)
 
+# Off by default, but on in models that people train.
+SWITCHED_ON = {
+    "is_decoder": True,
+    "causal": True,
+    "use_sliding_window": True,
+    "sliding_window": WINDOW,
+    "max_window_layers": LAYERS // 2,
+    "log_scaling_n_floor": WINDOW,
+}
+
 # What the rules above get wrong, by model_type.
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
 SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -63,7 +73,14 @@ SPECIAL = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},
     },
     "deepseek_v2": EXPERTS,
+    "dory": {"n_recurrent_loops": 2},
     "dots1": EXPERTS,
+    "dots3_note_text": {
+        "swa_head_dim": 16,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        **dict.fromkeys(["swa_kv_lora_rank", "swa_q_lora_rank", "swa_qk_nope_head_dim", "swa_v_head_dim"], 8),
+    },
     "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32, "downsample_hidden_size": 8},
     "dots3_note_vision_encoder": {"adapter_in_dim": 32, "adapter_out_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 299, "<|extra_200|>": 298}},
@@ -95,9 +112,12 @@ SPECIAL = {
         "indexer_compress_ratio": 4,
     },
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
+# With more, rounding alone moves the gradient by a percent, as between transformers' own kinds of attention.
+NOISE = {"dory": 0.01}
 
 
 def tiny_config(model_type, **changes):
@@ -121,10 +141,9 @@ def _shrunk(config_class, default=None, **changes):
             values[name] = 0.0
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             values[name] = _special_token(name)
-        elif isinstance(value, list) and len(value) == layers:
+        elif isinstance(value, list) and len(value) == layers and "use_sliding_window" not in stated:
             values[name] = _each_kind_of_layer(value)
-    if "is_decoder" in stated:
-        values["is_decoder"] = True
+    values |= {name: value for name, value in SWITCHED_ON.items() if name in stated}
     if "qk_rope_head_dim" in stated:  # Latent attention has as many keys as queries.
         values["num_key_value_heads"] = SIZES["num_attention_heads"]
     return config_class(**values | special | changes)
@@ -151,7 +170,7 @@ def tiny_model(model_type, seed=0, **changes):
     assert parameters < MOST_PARAMETERS, f"{parameters:,} parameters are not tiny"
     torch.manual_seed(seed)
     model = factory.from_config(config, dtype=torch.float32)
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point():
-            tensor.add_(0.1 * torch.randn_like(tensor))
+    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("_bias")]  # Those of routers.
+    for tensor in [*(parameter.data for parameter in model.parameters()), *biases]:
+        tensor.add_(NOISE.get(model_type, 0.1) * torch.randn_like(tensor))
     return model

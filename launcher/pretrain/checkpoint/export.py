@@ -16,16 +16,18 @@ from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from launcher import progress
 from launcher.config.model_folder import CONFIG_NAME
 from launcher.config.training import Precision
 from launcher.errors import LaunchError
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
-from launcher.pretrain.checkpoint.layout import SavedLayout, empty_model
+from launcher.pretrain.checkpoint.layout import SavedLayout
 from launcher.pretrain.checkpoint.load import by_checkpoint_key, checksum_damage, read_tensors, stored_weights
 from launcher.pretrain.checkpoint.save import explaining_write_errors
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.model.build import empty_model
 from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
 from launcher.pretrain.model.structure import DTYPES, stored_tensors
 from launcher.runs.checkpoints import Checkpoint, commit, unfinished_folder
@@ -67,6 +69,7 @@ def export_live_model(
         return gathered
 
     if context.is_main:
+        hf_files = hf_files | {CONFIG_NAME: _json_bytes(_for_auto_model(_config_in(dtype, hf_files)))}
         with _new_export(target, hf_files, mark) as folder:
             _write_safetensors(folder, layout, gather)
     else:
@@ -86,9 +89,8 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
         for name in checkpoint.manifest.files
         if not name.endswith((".distcp", ".metadata"))
     }
-    config = json.loads(hf_files[CONFIG_NAME])
-    config["dtype"] = str(dtype).removeprefix("torch.")
-    hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config) if format == "fm9g" else config)
+    config = _config_in(dtype, hf_files)
+    hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config) if format == "fm9g" else _for_auto_model(config))
     layout = SavedLayout(stored_weights(checkpoint), _empty_model_of(checkpoint, config, dtype), dtype)
 
     def read(names: list[str]) -> dict[str, Tensor]:
@@ -103,6 +105,25 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
                 torch.save(weights_to_fm9g(read(list(layout.weights))), file)
         else:
             _write_safetensors(folder, layout, read)
+
+
+def _config_in(dtype: torch.dtype, hf_files: HfFiles) -> JsonObject:
+    """The configs of a model's parts each name a type too."""
+    config: JsonObject = json.loads(hf_files[CONFIG_NAME])
+    parts = [part for part in config.values() if isinstance(part, dict) and "model_type" in part and "dtype" in part]
+    for part in (config, *parts):
+        part["dtype"] = str(dtype).removeprefix("torch.")
+    return config
+
+
+def _for_auto_model(config: JsonObject) -> JsonObject:
+    """AutoModelForCausalLM finds some text models, such as Llama 3.2 Vision's, only by the whole model's type."""
+    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    wholes = [model_type for model_type, name in known.items() if [name] == config["architectures"]]
+    if config["model_type"] in known or "auto_map" in config or not wholes:
+        return config
+    outer = {key: config[key] for key in ("architectures", "dtype")}
+    return outer | {"model_type": wholes[0], "text_config": config}
 
 
 def _empty_model_of(checkpoint: Checkpoint, config: JsonObject, dtype: torch.dtype) -> PreTrainedModel | None:

@@ -4,13 +4,12 @@ Other engines read only those. They are not always the model's own: each layer's
 in memory, and three for each expert in a file.
 """
 
-import copy
 import re
 from collections import defaultdict
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.pretrain.model.structure import blocks_of
@@ -58,11 +57,6 @@ class SavedLayout:
         assert self._model
         source: str = self._model.all_tied_weights_keys.get(name, name)
         return name if source in self.weights else source
-
-
-def empty_model(model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    with torch.device("meta"):
-        return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
 
 
 def _dtypes_once_loaded(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:

@@ -12,9 +12,11 @@ from launcher.config.training import Precision
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
 from launcher.pretrain.distributed.tensor_parallel import apply_tensor_parallel, tensor_parallel_plan
+from launcher.pretrain.model.build import cast_constants
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.structure import DTYPES, blocks_of
 from launcher.pretrain.model.tensor_files import LazyWeights
+from launcher.pretrain.model.tying import tied_names
 from launcher.pretrain.seeding import seed_generators
 
 
@@ -46,7 +48,8 @@ def parallelize(
         for name in tensors.keys() & pretrained.keys():
             tensors[name].copy_(pretrained[name].read())
 
-    blocks = blocks_of(model)
+    cast_constants(model, DTYPES[precision])
+    blocks = _separable_blocks(model)
     in_blocks = {module for block in blocks.values() for module in block.modules()}
     outside_blocks = {name: module for name, module in model.named_modules() if module not in in_blocks}
     for prefix, block in blocks.items():
@@ -63,6 +66,16 @@ def parallelize(
         _apply_fsdp(root, context, precision, offload)
     progress.report(phase=progress.STARTING)
     return ParallelModel(root, context)
+
+
+def _separable_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Those that share a parameter with another part, as Zamba's do, stay with the root: FSDP would split the tie."""
+    tied = [name for names in tied_names(model) for name in names]
+    return {
+        prefix: block
+        for prefix, block in blocks_of(model).items()
+        if not any(name.startswith(f"{prefix}.") for name in tied)
+    }
 
 
 def _allocate(modules: dict[str, nn.Module], device: torch.device) -> dict[str, Tensor]:

@@ -4,12 +4,14 @@ import time
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher.hardware.gpu_specs import recognise_gpu
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.metrics.totals import Totals
 from launcher.pretrain.model.onednn import onednn_linear, suits_onednn
+from launcher.pretrain.model.structure import layer_values
 from launcher.sizing.shape import training_flops
 
 TIMED_PRODUCTS = 4
@@ -26,22 +28,29 @@ class MfuMeter:
 
     @classmethod
     def of(cls, model: PreTrainedModel, context: DistributedContext) -> "MfuMeter":
-        config = model.config
-        matrix_parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
-        if not getattr(config, "tie_word_embeddings", False):
-            matrix_parameters -= model.get_input_embeddings().weight.numel()  # It is only looked up.
-        attention_width = 0
-        heads = getattr(config, "num_attention_heads", 0)
-        if heads:
-            head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-            attention_width = heads * head_dim * getattr(config, "num_hidden_layers", 0)
-        return cls(matrix_parameters, attention_width, context.world_size * peak_flops(context.device))
+        return cls(
+            _matrix_parameters(model), _attention_width(model.config), context.world_size * peak_flops(context.device)
+        )
 
     def mfu(self, totals: Totals, seconds: float) -> float:
         # The length of the document that the average token is in.
         document_length = totals.attention_pairs / max(1, totals.tokens)
         flops = totals.tokens * training_flops(self.matrix_parameters, self.attention_width, document_length)
         return flops / seconds / self.peak_flops
+
+
+def _matrix_parameters(model: PreTrainedModel) -> int:
+    """Without the embeddings, which are only looked up. One that is also the head counts as that."""
+    others = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+    matrices = {matrix for module in others for matrix in module.parameters(recurse=False) if matrix.ndim > 1}
+    return sum(matrix.numel() for matrix in matrices)
+
+
+def _attention_width(config: PreTrainedConfig) -> int:
+    layers = zip(
+        *(layer_values(config, key) for key in ("num_attention_heads", "head_dim", "hidden_size")), strict=True
+    )
+    return sum(heads * head_dim if head_dim else width or 0 for heads, head_dim, width in layers if heads)
 
 
 def peak_flops(device: torch.device) -> float:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 
+from launcher.pretrain.model.structure import layer_values
+
 VARLEN_ATTENTION = "fmlaunch_documents"
 """The name under which transformers knows `varlen_attention`."""
 LARGEST_FLASH_HEAD_DIM = 256
@@ -40,7 +42,7 @@ def set_attention(model: PreTrainedModel, name: str) -> None:
 
 def own_attention(model: PreTrainedModel) -> str:
     """Which of transformers' implementations computes a freshly built model rightly."""
-    if getattr(model.config, "attn_logit_softcapping", None):
+    if any(layer_values(model.config, "attn_logit_softcapping")):
         return "eager"  # Its SDPA leaves out the soft cap on the scores.
     return str(model.config._attn_implementation)
 

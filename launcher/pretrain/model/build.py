@@ -1,6 +1,10 @@
 """A transformers model from its config, with no memory for its matrices yet."""
 
+import copy
+import json
 import os
+import tempfile
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -14,10 +18,12 @@ from transformers import (
 )
 
 from launcher.config.model import CAUSAL_ONLY, ModelSpec, load_model_spec
+from launcher.config.model_folder import CONFIG_NAME
 from launcher.errors import InputError, first_line
 from launcher.pretrain.model.fm9g import Fm9gRecipe
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.tensor_files import download_adapter_config
+from launcher.storage import JsonObject
 
 
 def recipe_for(spec: ModelSpec) -> ModelRecipe:
@@ -32,8 +38,7 @@ def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> Pr
         if not spec.config and download_adapter_config(spec.name):
             spec = load_model_spec(spec.name)  # Now its base's.
         if os.path.isfile(spec.name) and "auto_map" not in spec.config:
-            values = recipe_for(spec).config_defaults(max_length) | spec.config
-            config = AutoConfig.for_model(**values)
+            config = _config_from(recipe_for(spec).config_defaults(max_length) | spec.config)
         else:
             config = AutoConfig.from_pretrained(spec.name, trust_remote_code=trust_remote_code)
     except InputError:
@@ -42,11 +47,19 @@ def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> Pr
         raise _cannot_build(spec, error) from None
     if config.is_encoder_decoder:
         raise InputError(f"{spec.name} is an encoder-decoder model.", CAUSAL_ONLY)
+    config.return_dict = True  # Our code reads outputs by name.
     has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_class:
         problem = f"{spec.name} is a {config.model_type}, which AutoModelForCausalLM does not open."
         raise InputError(problem, CAUSAL_ONLY)
     return config
+
+
+def _config_from(values: JsonObject) -> PreTrainedConfig:
+    """By way of a file, since AutoConfig.for_model skips some of the reading, such as how infinity is spelt."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG_NAME).write_text(json.dumps(values))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def build_meta_model(spec: ModelSpec, config: PreTrainedConfig, seed: int, trust_remote_code: bool) -> PreTrainedModel:
@@ -59,6 +72,23 @@ def build_meta_model(spec: ModelSpec, config: PreTrainedConfig, seed: int, trust
         raise _cannot_build(spec, error) from None
     recipe_for(spec).adapt(model)
     return model
+
+
+def empty_model(model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Wholly on the meta device. It shows which type transformers gives each tensor of a model in `dtype`."""
+    with torch.device("meta"):
+        return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+
+
+def cast_constants(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Gives the buffers that no file holds the types that they have in transformers. FSDP casts only parameters."""
+    if dtype == torch.float32 or model.is_custom_code():
+        return
+    stored = model.state_dict()
+    for name, theirs in empty_model(type(model), model.config, dtype).named_buffers():
+        if name not in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_buffer(name).to(theirs.dtype))
 
 
 def _matrix_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:

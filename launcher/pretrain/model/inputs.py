@@ -16,6 +16,8 @@ from launcher.pretrain.model.traits import Isolation
 
 PAD_TO_MULTIPLE_OF = 32
 """Tokens. Fewer shapes mean fewer kernels to choose or build."""
+FIRST_ORDINARY_ID = 3
+"""Lower ids are often special, such as padding."""
 OLDEST_FLASH_GPU = (8, 0)
 """Ampere's compute capability."""
 
@@ -25,7 +27,7 @@ class MicroBatch:
     """What one rank puts through the model at once. It is on the host, and pinned if a GPU is to read it."""
 
     input_ids: Tensor
-    """(rows, length), padded with 0. Under Isolation.VARLEN all rows are laid end to end as one."""
+    """(rows, length), padded. Under Isolation.VARLEN all rows are laid end to end as one."""
     position_ids: Tensor
     """(rows, length). They restart with each document."""
     cu_seqlens: Tensor
@@ -64,7 +66,8 @@ class Collator:
             row_starts = np.arange(len(row_lengths)) * length
             indices = np.repeat(row_starts, row_lengths) + positions_within(row_lengths)
 
-        input_ids = np.zeros(rows * length, np.int64)
+        # A padding token's embedding is all zeros, and where a model divides by its length, every gradient turns NaN.
+        input_ids = np.full(rows * length, batch.inputs[0] if tokens else FIRST_ORDINARY_ID, np.int64)
         input_ids[indices] = batch.inputs
         position_ids = np.zeros(rows * length, np.int64)
         position_ids[indices] = batch.positions

@@ -35,7 +35,7 @@ class LMHead:
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """(..., width) and (vocab, width) give (..., vocab), in fp32."""
-        logits = (hidden @ weight.T).float() * self.scale
+        logits = (hidden.to(weight.dtype) @ weight.T).float() * self.scale
         if self.softcap:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits
@@ -49,6 +49,7 @@ def chunked_cross_entropy(
     compiled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The sum of the losses, which can be differentiated once; and each token's own, (tokens,), which cannot."""
+    hidden = hidden.to(weight.dtype)  # Mamba keeps it in fp32 up to the head.
     if head.scale != 1:
         hidden = hidden * head.scale
     needs_grad = torch.is_grad_enabled()

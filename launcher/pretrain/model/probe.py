@@ -1,42 +1,50 @@
 """Finding out, by trying, how a model can be trained. Packed documents leak silently in some."""
 
-import inspect
+import contextlib
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from launcher.config.model import CAUSAL_ONLY
 from launcher.data.sampling.mixture import Batch
 from launcher.data.tokenizers.encode import Tokens
-from launcher.errors import InputError
+from launcher.errors import InputError, first_line
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model.attention import VARLEN_ATTENTION, own_attention, set_attention
-from launcher.pretrain.model.inputs import Collator
+from launcher.pretrain.model.inputs import FIRST_ORDINARY_ID, Collator
 from launcher.pretrain.model.loss import LMHead
+from launcher.pretrain.model.packing import RECORDING_ATTENTION, AttentionCalls, packing_candidates
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 
 DOCUMENT_LENGTH = 8
-FIRST_ORDINARY_ID = 3
-"""Lower ids are often special, such as padding."""
+MIXED_TYPES = re.compile("dtype|scalar type|should be the same")
+"""How torch's kernels say that their operands' types differ."""
 
 
 @torch.no_grad()
 def probe(model: ParallelModel, max_length: int, flash: bool, in_fp32: bool) -> ModelTraits:
     """The fastest isolation that holds, and the chunked loss if it gives the model's own logits.
 
-    Every rank calls this, and gets the same answer. Raises InputError for a model that is not causal.
+    Every rank calls this, and gets the same answer. Raises InputError for a model that does not run, or is not causal.
     """
+    model_type = model.hf_model.config.model_type
     trials = _Trials(model, max_length, flash, _tolerances(model.hf_model.config, in_fp32))
     model.root.eval()
-    if not trials.is_causal():
-        model_type = model.hf_model.config.model_type
+    with _explaining_failure(model_type, in_fp32):
+        is_causal = trials.is_causal()
+    if not is_causal:
         raise InputError(f"This {model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY)
     lm_head = trials.matching_lm_head()
-    isolation = next(filter(trials.isolates, packing_candidates(model.hf_model)), Isolation.UNPACKED)
+    candidates = packing_candidates(model.hf_model, max_length)
+    isolation = Isolation.UNPACKED
+    if candidates and trials.counts_positions_from_zero():
+        isolation = next(filter(trials.isolates, candidates), Isolation.UNPACKED)
 
     set_attention(model.hf_model, trials.own_attention)
     model.root.train()
@@ -44,17 +52,22 @@ def probe(model: ParallelModel, max_length: int, flash: bool, in_fp32: bool) -> 
     return ModelTraits(isolation=isolation, lm_head=lm_head, own_attention=trials.own_attention)
 
 
-def packing_candidates(model: PreTrainedModel) -> list[Isolation]:
-    """The ways to pack documents that are worth a try, the fastest first."""
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        return []
-    # A model that runs on flash attention needs no mask tensor, and hands its window to the kernel.
-    can_swap = getattr(model, "_supports_attention_backend", False) and getattr(model, "_supports_flash_attn", False)
-    layer_types = set(getattr(model.config, "layer_types", None) or ())
-    has_sinks = any("sinks" in name for name, _ in model.named_parameters())
-    if can_swap and layer_types <= {"full_attention", "sliding_attention"} and not has_sinks:
-        return [Isolation.VARLEN, Isolation.POSITION_IDS]
-    return [Isolation.POSITION_IDS]
+@contextlib.contextmanager
+def _explaining_failure(model_type: str, in_fp32: bool) -> Iterator[None]:
+    """Of the model's own first pass. Any other RuntimeError may be a device's or a peer's, which a restart can cure."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, LookupError, AssertionError, ImportError) as error:
+        problem = (
+            f"This {model_type} model does not run on token ids alone ({type(error).__name__}: {first_line(error)})"
+        )
+        hint = "If it has code of its own, check which version of transformers that was written for."
+        raise InputError(f"{problem}.", hint) from None
+    except RuntimeError as error:
+        if in_fp32 or not MIXED_TYPES.search(str(error)):
+            raise
+        problem = f"This {model_type} model mixes fp32 with 16 bits in a way that fails here ({first_line(error)})."
+        raise InputError(problem, "Pass --precision fp32.") from None
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ def _tolerances(config: PreTrainedConfig, in_fp32: bool) -> _Tolerances:
     if in_fp32:
         return _Tolerances(same_kernels=1e-5, other_attention=1e-2, other_head=1e-4)
     # Equal shapes round alike, but for experts, whose batches depend on every token.
-    has_experts = any("expert" in key and value for key, value in vars(config).items())
+    has_experts = any("expert" in key and value for key, value in vars(config.get_text_config()).items())
     # In 16 bits a deep, untrained model magnifies rounding until two attention kernels barely agree.
     return _Tolerances(same_kernels=3e-2 if has_experts else 1e-3, other_attention=math.inf, other_head=2e-2)
 
@@ -98,8 +111,15 @@ class _Trials:
         altered = self._logits(Isolation.UNPACKED, self.altered_first)[: self.common_length]
         return self._agree(original, altered, self.tolerances.same_kernels)
 
+    def counts_positions_from_zero(self) -> bool:
+        """Whether the positions that packing passes are those that the model would choose. RoBERTa's begin at 2."""
+        given = self._logits(Isolation.POSITION_IDS, self.second)
+        return self._agree(self._logits(Isolation.UNPACKED, self.second), given, self.tolerances.same_kernels)
+
     def isolates(self, isolation: Isolation) -> bool:
         """Whether a packed document is blind to the one before it, and has the logits that it has alone."""
+        if isolation is Isolation.VARLEN and not self._suits_varlen():
+            return False
         second_document = slice(self.length, 2 * self.length)
         packed = self._logits(isolation, self.first, self.second)[second_document]
         after_altered = self._logits(isolation, self.altered_first, self.second)[second_document]
@@ -111,7 +131,7 @@ class _Trials:
     def matching_lm_head(self) -> LMHead | None:
         """Our head, if it makes the model's own logits of the model's last hidden state."""
         hf_model = self.model.hf_model
-        head = LMHead.of(hf_model.config)
+        head = LMHead.of(hf_model.config.get_text_config())
 
         def both_logits() -> tuple[Tensor, Tensor | None]:
             hidden: list[Tensor] = []  # Each (1, length, width).
@@ -127,13 +147,20 @@ class _Trials:
         own, ours = self.model.run(both_logits)
         return head if ours is not None and self._agree(own, ours, self.tolerances.other_head) else None
 
+    def _suits_varlen(self) -> bool:
+        calls = AttentionCalls()
+        calls.listen()
+        self.model.run(lambda: self._forward(Isolation.VARLEN, self.second, attention=RECORDING_ATTENTION))
+        return calls.suit_varlen(self.model.hf_model, self.max_length)
+
     def _logits(self, isolation: Isolation, *documents: Tokens) -> Tensor:
         """(positions, vocab), for one row of `documents`."""
         return self.model.run(lambda: self._forward(isolation, *documents))
 
-    def _forward(self, isolation: Isolation, *documents: Tokens) -> Tensor:
+    def _forward(self, isolation: Isolation, *documents: Tokens, attention: str | None = None) -> Tensor:
         hf_model = self.model.hf_model
-        set_attention(hf_model, VARLEN_ATTENTION if isolation is Isolation.VARLEN else self.own_attention)
+        usual_attention = VARLEN_ATTENTION if isolation is Isolation.VARLEN else self.own_attention
+        set_attention(hf_model, attention or usual_attention)
         collator = Collator(self.model.context, isolation, self.max_length, self.flash)
         batch = collator.collate(Batch.of([(0, list(documents))]))
         logits: Tensor = hf_model(**collator.model_kwargs(batch)).logits

@@ -1,10 +1,11 @@
 """Finding the parts of any transformers model."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher.config.training import Precision
 
@@ -27,6 +28,14 @@ def blocks_of(model: PreTrainedModel) -> dict[str, nn.Module]:
         return {}
     prefix = max(lists, key=lambda name: count_parameters(lists[name]))
     return {f"{prefix}.{name}": block for name, block in lists[prefix].named_children()}
+
+
+def layer_values(config: PreTrainedConfig, key: str) -> list[Any]:
+    """A setting of the text model, for each layer: Gemma 4's layers differ. None where the config has no such key."""
+    text_config = config.get_text_config()
+    if getattr(text_config, "is_heterogeneous", False):
+        return [getattr(layer, key, None) for layer in text_config.per_layer_config]
+    return [getattr(text_config, key, None)] * (getattr(text_config, "num_hidden_layers", None) or 1)
 
 
 def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -5,8 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.pretrain.helpers import LLAMA
+from tests.pretrain.model.comparison import tensors_in
 from tests.pretrain.ranks import on_ranks, train_on_ranks
 from tests.support.files import pairs, write_lines
+from tests.support.tiny_models import tiny_model
 from tests.support.training import evaluations, losses, paths, train
 
 pytestmark = on_ranks
@@ -77,6 +79,16 @@ def test_norms_that_heads_share_are_trained_by_all_of_them():
     train_on_ranks(2, "split", qwen, tp_size=2, use_checkpoint=1, batch_size=2, grad_accum=2)
     for key in ("loss", "grad_norm"):
         assert losses("split", key) == pytest.approx(losses("one", key), abs=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "zamba2"], ids=["converted experts", "blocks that share weights"])
+def test_sharded_weights_are_trained_and_exported_as_by_one_process(model_type):
+    tiny_model(model_type).save_pretrained("model")
+    flags = {"pretrained_model": "model", "global_batch_size": 2, "train_iters": 3, "lr": 1e-3}
+    alone = train("one", **flags, batch_size=2)
+    assert train_on_ranks(2, "run", **flags, batch_size=1) == pytest.approx(alone, abs=1e-4)
+    assert tensors_in(paths().final).keys() == tensors_in("model").keys()
+    torch.testing.assert_close(tensors_in(paths().final), tensors_in(paths("one").final), atol=5e-4, rtol=0)
 
 
 def test_rows_with_2_and_14_targets_give_one_gradient():

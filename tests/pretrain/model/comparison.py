@@ -40,6 +40,10 @@ def gradients(model):
 
 
 def assert_same_loss_and_gradient(run, plain, name="run"):
+    for key, parameter in run.model.hf_model.named_parameters():
+        # from_pretrained forgets that a class has frozen its table of sines.
+        if "embed_positions" in key and not parameter.requires_grad:
+            plain.get_parameter(key).requires_grad_(False)
     loss = plain_first_loss(plain.train(), run)
     loss.backward()
     assert losses(name)[0] == pytest.approx(loss.item(), abs=1e-4)

@@ -14,7 +14,7 @@ from launcher.data.tokenizers.base import ByteTokenizer
 from launcher.errors import InputError
 from tests.pretrain.model.comparison import assert_same_loss_and_gradient, first_step, plain_first_loss, plain_model
 from tests.support.files import write
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import tiny_config, tiny_model
 from tests.support.training import as_args, losses, paths, small_flags, train, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -74,6 +74,13 @@ def test_an_adapter_beside_a_whole_model_is_applied_as_transformers_applies_it()
     tiny_model("llama", seed=1).save_pretrained("adapter")
     run = first_step("adapter")
     assert losses()[0] == pytest.approx(plain_first_loss(plain_model("adapter"), run).item(), abs=1e-4)
+
+
+def test_the_config_is_the_bases_even_where_the_adapter_has_one():
+    adapted = save_adapter(LoraConfig(**LORA))
+    tiny_config("llama", rms_norm_eps=0.5).save_pretrained("adapter")
+    run = first_step("adapter")
+    assert losses()[0] == pytest.approx(plain_first_loss(adapted, run).item(), abs=1e-4)
 
 
 def test_an_adapter_whose_tensors_have_no_place_is_refused():

@@ -86,6 +86,10 @@ def with_obsolete_buffers(model):
     replace_tensors(model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
 
 
+def with_a_key_that_fm9g_has_too(_):
+    change_config(dim_head=8)
+
+
 def in_half_precision(model):
     model.half().save_pretrained("model")
 
@@ -106,6 +110,7 @@ def as_links(_):
         beside_other_weights,
         named_in_the_config,
         with_obsolete_buffers,
+        with_a_key_that_fm9g_has_too,
         in_half_precision,
         as_links,
     ],
@@ -114,6 +119,12 @@ def test_the_weights_are_those_that_transformers_takes(leave):
     leave(save())
     run = assert_opens_as_in_transformers("model")
     torch.testing.assert_close(plain_model(paths().final).state_dict(), run.model.hf_model.state_dict())
+
+
+def test_a_config_that_asks_for_tuples():
+    model = save()
+    change_config(return_dict=False, output_hidden_states=True)
+    assert_same_loss_and_gradient(first_step("model"), model)
 
 
 def test_a_tied_model_that_was_saved_without_its_head_class():
@@ -165,6 +176,12 @@ def test_another_config_is_taken_only_when_it_is_named_and_then_with_a_warning(d
     flags = as_args(small_flags(pretrained_model="model", model_config="other/config.json"))
     assert any("rms_norm_eps 1e-06 -> 0.5" in text for text in dry(*flags)["warnings"])
     assert_same_loss_and_gradient(first_step("model", model_config="other/config.json"), plain_model("other"))
+
+
+def test_a_pt_file_beside_a_config_is_not_given_the_default_one_without_a_word(dry):
+    torch.save(save().state_dict(), "model/model.pt")
+    WEIGHTS.unlink()
+    assert any("pass --model_config model" in text for text in dry("--pretrained_model=model")["warnings"])
 
 
 def without_config(_):

@@ -3,12 +3,15 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.mistral.modeling_mistral import MistralAttention
 
 from launcher.errors import InputError
 from launcher.pretrain.model.traits import Isolation
-from tests.pretrain.helpers import LLAMA, SMALL, first_batch
+from tests.pretrain.helpers import LLAMA, SMALL, export, first_batch
+from tests.pretrain.model.comparison import assert_opens_as_in_transformers, assert_same_tensors
 from tests.support import reference
 from tests.support.files import write
+from tests.support.tiny_models import WINDOW, tiny_model
 from tests.support.training import losses, paths, train, trainer
 
 # Each with whether its documents can share a row, and whether the chunked loss fits its head.
@@ -56,11 +59,34 @@ def test_hugging_face_families_match_their_own_loss_and_gradient(family, capsys)
 
 def test_the_models_own_masks_give_the_same_losses(monkeypatch):
     usual = train()
-    monkeypatch.setattr("launcher.pretrain.model.probe.packing_candidates", lambda _: [Isolation.POSITION_IDS])
+    monkeypatch.setattr("launcher.pretrain.model.probe.packing_candidates", lambda *_: [Isolation.POSITION_IDS])
     run = trainer("masks")
     assert run.objective.traits.isolation is Isolation.POSITION_IDS
     run.train()
     assert losses("masks") == pytest.approx(usual, abs=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "doge"])
+def test_a_model_that_counts_from_the_rows_start_is_packed_only_in_shorter_rows(model_type):
+    tiny_model(model_type).save_pretrained("model")
+    run = assert_opens_as_in_transformers("model", max_length=WINDOW - 1)
+    assert run.objective.traits.isolation is Isolation.POSITION_IDS
+
+
+@pytest.mark.parametrize("fault", ["sink", "window"])
+def test_what_our_attention_would_pass_over_is_noticed_even_in_16_bits(monkeypatch, fault):
+    forward = MistralAttention.forward
+
+    def changed_forward(self, *args, **kwargs):
+        if fault == "sink":
+            return forward(self, *args, **kwargs, s_aux=torch.zeros(4))
+        with monkeypatch.context() as patch:
+            patch.setattr(self.config, "sliding_window", None)
+            return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(MistralAttention, "forward", changed_forward)
+    run = trainer(model={"model_type": "mistral", **LLAMA, "sliding_window": 20}, precision="bf16")
+    assert run.objective.traits.isolation is Isolation.POSITION_IDS
 
 
 CUSTOM = """
@@ -100,4 +126,5 @@ def test_a_folder_with_its_own_class_needs_trust_and_its_leak_is_found(monkeypat
     curve = train(model_config="custom", trust_remote_code=True, train_iters=20)
     assert "would see each other" in capfd.readouterr().err
     assert curve[-1] < curve[0] - 0.5
+    assert_same_tensors(export(), paths().final)
     assert train("more", pretrained_model=paths().final, trust_remote_code=True)[0] < curve[0] - 0.5
