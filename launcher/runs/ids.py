@@ -67,6 +67,11 @@ def check_run_names(settings: Settings) -> None:
         given = settings[key]
         return InputError(f"{key} cannot be {shorten(given.value)} ({given.where or 'command line'}).", hint)
 
+    for key, name in (("model_unique", run_id), ("exp_group", group)):
+        try:
+            os.fsencode(name)
+        except UnicodeEncodeError:
+            raise refusal(key, "This locale has no such file names. Set LC_ALL=C.UTF-8, or use ASCII.") from None
     if "/" in run_id or run_id in (".", "..", "logs") or not run_id.isprintable():
         hint = "A run ID names one folder: no /, no control characters, and not ., .. or logs."
         raise refusal("model_unique", f"{hint} To group runs, use --exp_group.")

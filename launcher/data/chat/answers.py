@@ -16,7 +16,7 @@ from launcher.data.chat.format import ChatFormat
 from launcher.data.chat.template import OTHER_TEMPLATE
 from launcher.data.chat.thoughts import CLOSE, OPEN, Said, closes_thought, opens_thought, thought_after, without_opening
 from launcher.data.sources.columns import UnusableRecordError
-from launcher.data.sources.conversations import Conversation, Message
+from launcher.data.sources.conversations import REASONING_KEYS, Conversation, Message
 from launcher.storage import JsonObject
 
 # In ASCII and with no letters, so that no filter of a template changes them.
@@ -82,8 +82,11 @@ class Chat:
         if said.reasoning and closes_thought(prompt):
             raise UnusableRecordError(NO_ROOM_TO_THINK)
         if lost := left_out(message, text):
-            is_field = lost == "reasoning" and message.reasoning
-            way_out = f"put it before the content, between {OPEN} and {CLOSE}" if is_field else "remove that"
+            way_out = "remove that"
+            if lost == "reasoning" and message.reasoning and not any(map(self.format.dialect.reads, REASONING_KEYS)):
+                way_out = f"put it before the content, between {OPEN} and {CLOSE}"
+            elif lost != "reasoning" and CLOSE in said.text:
+                way_out = f"remove the {CLOSE} in it"
             raise UnusableRecordError(f"the chat template leaves out its {lost}; {way_out}, or {OTHER_TEMPLATE}")
         return Answer(prompt, text, end)
 

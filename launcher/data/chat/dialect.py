@@ -66,7 +66,7 @@ class Dialect:
     arguments_as_text: bool = False
     """A call's arguments as JSON text, for a template that writes them out as they come."""
     thought_as_field: bool = False
-    """A thought in an answer's content goes into its own field, for a template that would write an empty one first."""
+    """A thought in an answer's content goes into its own field, for a template that writes thoughts in its own way."""
 
     def spell(self, message: Message) -> JsonObject:
         """The message as the template takes it."""
@@ -91,6 +91,10 @@ class Dialect:
             tools=conversation.tools or ([_tool("search")] if self.has_tools else None),
             arguments=conversation.arguments,
         )
+
+    def reads(self, key: str) -> bool:
+        """Whether the template looks a message's `key` up."""
+        return bool(re.search(rf"""\.{key}\b|["']{key}["']""", self.template.source))
 
     def lacks(self, feature: Feature) -> bool:
         """False too if the probe is refused: the template is then left to refuse a real conversation in its words."""
@@ -132,17 +136,18 @@ def dialect_of(template: ChatTemplate, has_tools: bool) -> Dialect:
     understood = [dialect for dialect in dialects if dialect.shows(Conversation([QUESTION, ANSWER]))]
     calling = [dialect for dialect in understood if dialect.shows(PROBES[Feature.CALL])]
     dialect = (calling or understood or dialects)[0]
-    return replace(dialect, thought_as_field=_doubles_thoughts(dialect))
+    return replace(dialect, thought_as_field=_wants_thought_as_field(dialect))
 
 
-def _doubles_thoughts(dialect: Dialect) -> bool:
+def _wants_thought_as_field(dialect: Dialect) -> bool:
+    """Whether it has other marks for a thought, or would write an empty one before that in the content."""
     thinking: JsonObject = {"enable_thinking": True}
     answers = replace(ANSWER, content=OPEN + THOUGHT + CLOSE + ANSWER.content), replace(ANSWER, reasoning=THOUGHT)
     try:
         inline, as_field = (dialect.render(Conversation([QUESTION, answer], arguments=thinking)) for answer in answers)
     except TemplateRefusalError:
         return False
-    return THOUGHT in as_field and inline.count(CLOSE) > as_field.count(CLOSE) > 0
+    return THOUGHT in as_field and inline.count(CLOSE) > as_field.count(CLOSE)
 
 
 def features_of(conversation: Conversation) -> dict[Feature, int | None]:

@@ -16,7 +16,7 @@ from launcher.data.chat.format import ChatFormat
 from launcher.data.chat.template import OTHER_TEMPLATE, TemplateRefusalError
 from launcher.data.chat.thoughts import CLOSE
 from launcher.data.sources.columns import UnusableRecordError
-from launcher.data.sources.conversations import Conversation
+from launcher.data.sources.conversations import TEMPLATE_KEYS, Conversation, Message
 
 # With fewer answers ahead, a leap saves no rendering.
 LEAP_FROM = 3
@@ -74,6 +74,9 @@ def _checked(conversation: Conversation, format: ChatFormat) -> Conversation:
         raise UnusableRecordError("its answers hold nothing but their end marks")
     conversation = replace(conversation, messages=messages)
 
+    for place, message in enumerate(messages, 1):
+        if problem := _what_would_go_wrong(message, format):
+            raise UnusableRecordError(f"message {place}: {problem}")
     for feature, number in features_of(conversation).items():
         if format.dialect.lacks(feature):
             where = f"message {number}: " if number else ""
@@ -86,6 +89,17 @@ def _checked(conversation: Conversation, format: ChatFormat) -> Conversation:
             if mark.is_special and mark.text in said:
                 raise UnusableRecordError(f"it holds {mark.text}, which sanitize_control_tokens would spell out")
     return conversation
+
+
+def _what_would_go_wrong(message: Message, format: ChatFormat) -> str | None:
+    for key in TEMPLATE_KEYS if message.extras else ():
+        if message.extras.get(key) and not format.dialect.reads(key):
+            usual = "write tools, tool_calls or reasoning_content"
+            return f"the chat template does not read {key}; {usual}, or {OTHER_TEMPLATE}"
+    for mark in format.end_marks.written if message.is_trained else ():
+        if mark.text in message.content or mark.text in message.reasoning:
+            return f"the answer holds {mark.text}, at which the model would stop; remove that"
+    return None
 
 
 def _examples(chat: Chat) -> Iterator[ChatExample]:

@@ -18,7 +18,8 @@ class Said:
 
     @classmethod
     def of(cls, message: Message) -> "Said":
-        if message.reasoning or CLOSE not in message.content:
+        only_mentions_tags = message.content.lstrip().partition(CLOSE)[0].find(OPEN) > 0
+        if message.reasoning or CLOSE not in message.content or only_mentions_tags:
             return cls(message.reasoning.strip(), message.content.strip())
         thought, _, text = message.content.rpartition(CLOSE)
         reasoning = thought.strip().removeprefix(OPEN).strip()

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import TypeVar, cast
 
 from launcher.errors import shorten
@@ -9,6 +10,7 @@ from launcher.storage import JsonObject
 
 Nested = TypeVar("Nested")
 EMPTY: tuple[object, ...] = ("", [], {})
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -94,8 +96,10 @@ class Columns:
     def holds_messages(self, name: str) -> bool:
         value = self.get(name)
         if isinstance(value, str):
-            # A text may well be JSON itself, so only a column that is named for messages is parsed.
-            return column_key(name) in ("messages", "conversations") and value.startswith("[")
+            # An answer may well be JSON itself. It is parsed only if it is named for messages, or its prompt is some.
+            if column_key(name) in ("messages", "conversations"):
+                return value.startswith("[")
+            return bool(MESSAGES_AS_TEXT.match(value) and MESSAGES_AS_TEXT.match(str(self.get("prompt"))))
         first = value[0] if isinstance(value, list) and value else value
         return isinstance(first, dict) and ("role" in first or "from" in first)
 
@@ -117,7 +121,7 @@ class Columns:
         if isinstance(value, dict):
             return [value]
         if not isinstance(value, list):
-            raise UnusableRecordError(f"{name} is not a list")
+            raise UnusableRecordError(f"{name} is not a list; in a table's cell, write it as JSON")
         return value
 
     def lacks(self, wanted: str) -> UnusableRecordError:

@@ -2,12 +2,16 @@
 
 import contextlib
 import gzip
+import io
+import itertools
 import lzma
 import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
 from typing import IO, cast
+
+from typing_extensions import Buffer
 
 from launcher.errors import InputError, first_line
 
@@ -22,6 +26,7 @@ SIGNATURES = {
     "xz": (b"\xfd7zXZ\0",),
 }
 SIGNATURE_BYTES = 10
+PACKED_BYTES = 2**16
 
 
 @contextlib.contextmanager
@@ -43,6 +48,33 @@ def detect_compression(path: str) -> str | None:
     return next((codec for codec, signatures in SIGNATURES.items() if start.startswith(signatures)), None)
 
 
+class _XzStreams(io.RawIOBase):
+    """`lzma.open` ends without a word at the padding between two streams, and at a later one whose start is damaged."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._stream = lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Buffer) -> int:
+        view, content = memoryview(buffer), b""
+        while not content:
+            packed = b""
+            if self._stream.eof:
+                blocks = itertools.chain([self._stream.unused_data], iter(lambda: self._file.read(PACKED_BYTES), b""))
+                packed = next(filter(None, (block.lstrip(b"\0") for block in blocks)), b"")
+                if not packed:
+                    return 0
+                self._stream = lzma.LZMADecompressor()
+            elif self._stream.needs_input and not (packed := self._file.read(PACKED_BYTES)):
+                raise EOFError("it ends before its end mark")
+            content = self._stream.decompress(packed, len(view))
+        view[: len(content)] = content
+        return len(content)
+
+
 @contextlib.contextmanager
 def open_unpacked(path: str, codec: str | None) -> Iterator[IO[bytes]]:
     """The file's content. If it is compressed, it can only be read from start to end."""
@@ -53,7 +85,7 @@ def open_unpacked(path: str, codec: str | None) -> Iterator[IO[bytes]]:
             with gzip.open(file) as unzipped:
                 yield cast(IO[bytes], unzipped)
         elif codec == "xz":  # pyarrow has no such codec.
-            with lzma.open(file) as stream:
+            with io.BufferedReader(_XzStreams(file)) as stream:
                 yield stream
         else:
             import pyarrow

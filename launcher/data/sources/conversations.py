@@ -34,7 +34,7 @@ class Message:
 
     @property
     def is_trained(self) -> bool:
-        says_something = bool(self.content or self.reasoning or self.tool_calls)
+        says_something = bool(self.content or self.reasoning or self.tool_calls or self.extras.get("function_calls"))
         return self.role == "assistant" and says_something and not self.is_context
 
 
@@ -62,6 +62,7 @@ ROLES: dict[str, Role] = {
     "function_response": "tool",
     "tool_response": "tool",
     "ipython": "tool",
+    "environment": "tool",
 }
 # By the keys of `tags` in a dataset_info.json.
 ROLE_TAGS: dict[str, Role] = {
@@ -73,11 +74,24 @@ ROLE_TAGS: dict[str, Role] = {
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Each says whether a message bears loss: OpenAI's, ms-swift's, LLaMA-Factory's and axolotl's.
-WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
+WEIGHT_KEYS: tuple[str, ...] = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask")
+WEIGHT_KEYS += ("train", "training", "trainable")
+# torchtune's, which says the opposite.
+MASKED_KEY = "masked"
+# Some templates read these. Under any other, what they hold would be lost.
+TEMPLATE_KEYS = ("functions", "function_calls", "tools", "tool_plan", "tool_responses", "reasoning_details", "thought")
 # axolotl's, which put loss on stretches within a message.
 PARTIAL_WEIGHT_KEYS = ("train_detail", "training_detail")
 PLAIN_KEYS = {"role", "content", "from", "value"}
-KNOWN_KEYS = {*PLAIN_KEYS, *REASONING_KEYS, *WEIGHT_KEYS, *PARTIAL_WEIGHT_KEYS, "tool_calls", "function_call"}
+KNOWN_KEYS = {
+    *PLAIN_KEYS,
+    *REASONING_KEYS,
+    *WEIGHT_KEYS,
+    *PARTIAL_WEIGHT_KEYS,
+    MASKED_KEY,
+    "tool_calls",
+    "function_call",
+}
 # These are fmlaunch's to give.
 RESERVED_ARGUMENTS = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
 RESERVED_ARGUMENTS |= {"continue_final_message", "return_assistant_tokens_mask"}
@@ -176,11 +190,14 @@ def _is_marked_as_context(turn: Columns, role: Role) -> bool:
     for key in PARTIAL_WEIGHT_KEYS:
         if turn.is_filled(key):
             raise UnusableRecordError(f"{key} marks a part of a message; only whole messages can be left out")
+    if role == "assistant" and turn.is_filled("mask"):
+        raise UnusableRecordError("mask may mean loss or no loss; write weight, with 0 for an answer without loss")
     is_context = False
-    for key in filter(turn.is_filled, WEIGHT_KEYS):
-        bears_loss = as_flag(turn.get(key))
-        if bears_loss is None:
+    for key in filter(turn.is_filled, (*WEIGHT_KEYS, MASKED_KEY)):
+        flag = as_flag(turn.get(key))
+        if flag is None:
             raise UnusableRecordError(f"{key} is {shorten(turn.get(key), 40)}; it can be 0 or 1")
+        bears_loss = flag != (key == MASKED_KEY)
         if bears_loss and role != "assistant":
             raise UnusableRecordError(f"{key} asks for loss on the {role}'s message; remove it, or pass --stage pt")
         is_context |= not bears_loss
@@ -223,7 +240,7 @@ def _append_calls(messages: list[Message], message: Message) -> None:
 
 
 def _tools(record: Columns, column: str) -> list[JsonObject] | None:
-    column = column if record.is_filled(column) else "functions"
+    column = next(filter(record.is_filled, (column, "functions", "available_tools")), column)
     tools = []
     for listed in record.items(column):
         tool = from_json(listed)

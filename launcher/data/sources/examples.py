@@ -42,7 +42,8 @@ PAIRS = [
 ANSWER_COLUMNS = {"output", "tgt_txt", "completion", "response"}
 LIKELY_PROMPT_COLUMNS = {"input", "src_txt", "prompt", "question", "query", "context"}
 # Only a conversation has a place for these.
-CHAT_COLUMNS = {"system", "system_prompt", "history", "tools", "functions"}
+CHAT_COLUMNS = {"system", "system_prompt", "history", "tools", "functions", "available_tools"}
+REASONING_COLUMNS = {*REASONING_KEYS, "cot", "complex_cot", "chain_of_thought", "rationale", "thought"}
 CONVERSATION_COLUMNS = ("messages", "conversations")
 WEIGHT_COLUMNS = ("weight", "loss_weight", "sample_weight")
 USUAL_COLUMNS = [*(name for pair in PAIRS for name in pair), "instruction", *CONVERSATION_COLUMNS, "input_ids"]
@@ -132,6 +133,10 @@ def _pair(record: Columns, prompt: str, answer: str) -> PromptAndAnswer | Conver
     if context and context in (answers[: len(context)], spoken[: len(context)]):
         context = answers[: answers.index(context[0]) + len(context)]
         answers = answers[len(context) :]
+    if context and answers and context[-1].role == answers[0].role == "assistant":
+        raise UnusableRecordError(
+            f"{prompt} ends in the start of an answer, which {answer} continues; make them one message in {answer}"
+        )
     return conversation_of(record, [replace(message, is_context=True) for message in context] + answers, {})
 
 
@@ -150,7 +155,12 @@ def _conversation(record: Columns, source: DataSource) -> Example | None:
     record.require(column)
     messages = read_messages(record, column, source.layout.get("tags", {}))
     if not any(message.reasoning or "</think>" in message.content for message in messages):
-        _refuse_unused(record, set(REASONING_KEYS), column)
+        _refuse_unused(record, REASONING_COLUMNS, column)
+    if messages and messages[-1].role != "assistant":
+        for name in filter(record.is_filled, sorted({*ANSWER_COLUMNS, "answer"})):
+            raise UnusableRecordError(
+                f"{name} would be left out; if it is the answer to {column}, pass --src_txt {column} --tgt_txt {name}"
+            )
     return conversation_of(record, messages, columns)
 
 
@@ -162,7 +172,7 @@ def _alpaca(record: Columns, source: DataSource) -> Example | None:
             return None
         if record.get("output") is None and record.is_filled("response"):
             columns = columns | {"response": "response"}
-        _refuse_unused(record, {"context", *REASONING_KEYS}, columns["response"])
+        _refuse_unused(record, {"context", *REASONING_COLUMNS}, columns["response"])
     instruction = record.required_text(columns.get("prompt") or "instruction")
     query = record.text(columns.get("query") or "")
     question = "\n".join(text for text in (instruction, query) if text)
@@ -201,9 +211,11 @@ def _usual_pair(record: Columns, source: DataSource) -> Example | None:
         _refuse_unused(record, LIKELY_PROMPT_COLUMNS, answer)
     elif prompt in ("question", "query"):
         _refuse_unused(record, (LIKELY_PROMPT_COLUMNS | {"choices", "options", "passage"}) - {prompt}, answer)
+    elif prompt == "prompt" and record.get("input") != record.get(prompt):
+        _refuse_unused(record, {"input"}, answer)
     if prompt:
         has_no_place = CHAT_COLUMNS if isinstance(example, PromptAndAnswer) else set()
-        _refuse_unused(record, {*has_no_place, *REASONING_KEYS}, answer)
+        _refuse_unused(record, {*has_no_place, *REASONING_COLUMNS}, answer)
     return example
 
 

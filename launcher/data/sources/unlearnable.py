@@ -4,7 +4,8 @@ import re
 
 from launcher.data.sources.columns import Columns, UnusableRecordError, as_flag
 
-MEDIA_COLUMNS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+MEDIA_COLUMNS: tuple[str, ...] = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+MEDIA_COLUMNS += ("image_path", "image_paths", "video_path", "audio_path")
 MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)\w*\|?>")
 # A pair of each marks preference data: TRL's and LLaMA-Factory's, OpenAI's, Stack Exchange's, and stepwise labels.
 RANKED_COLUMNS = [

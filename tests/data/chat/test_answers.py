@@ -56,6 +56,21 @@ def test_a_thought_in_the_content_does_not_follow_an_empty_one():
     ]
 
 
+def test_a_thought_in_the_content_gets_the_templates_own_marks():
+    template = SIMPLE.replace("{{ m.content }}", "{{ '(' ~ m.thinking ~ ')' if m.thinking }}{{ m.content }}")
+    assert chat(template, user("q"), answer("<think>Hm.</think>42")) == ["<ask>q<done><say>[(Hm.)42<done>]"]
+
+
+def test_calls_under_a_key_that_only_the_template_knows_are_trained():
+    template = SIMPLE.replace("{{ m.content }}", "{{ m.content }}{{ m.function_calls }}")
+    assert chat(template, user("q"), answer("", function_calls="f()")) == ["<ask>q<done><say>[f()<done>]"]
+
+
+def test_an_answer_in_whose_midst_the_model_would_stop_is_refused():
+    with pytest.raises(InputError, match="message 2: the answer holds <done>"):
+        chat(SIMPLE, user("q"), answer("The mark <done> ends a turn."))
+
+
 def test_an_answer_whose_word_is_in_the_question_under_a_template_that_moves_the_system_text():
     assert chat(MOVES_SYSTEM, SYSTEM, user("Is it sweet or sour?"), answer("sweet"), user("Why?"), answer("Why?")) == [
         "<ask>Be brief. Is it sweet or sour?<say>[sweet<done>]",
@@ -63,7 +78,9 @@ def test_an_answer_whose_word_is_in_the_question_under_a_template_that_moves_the
     ]
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}])
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}, {"loss_mask": 0}, {"masked": True}]
+)
 def test_a_marked_answer_is_context(mark):
     assert chat(
         SIMPLE, user("q"), answer("bad", **mark), user("r"), answer("good"), user("s"), answer("x", **mark)
@@ -131,6 +148,10 @@ CALLS = answer("", tool_calls=[call("Oslo"), call("Lima", 2)])
     ("template", "messages", "fields", "said"),
     [
         (SIMPLE, exchanges(1), {"tools": TOOLS}, "no place for tools"),
+        (SIMPLE, exchanges(1), {"available_tools": TOOLS}, "no place for tools"),
+        (SIMPLE, [user("q"), answer("", function_calls="f()")], {}, "message 2: .* does not read function_calls"),
+        (SIMPLE, [SYSTEM | {"functions": "[f]"}, *exchanges(1)], {}, "message 1: .* does not read functions"),
+        (STRIPS_THOUGHTS, [user("q"), answer("Use <think> and </think> tags.")], {}, "remove the </think> in it"),
         (SIMPLE, exchanges(1), {"documents": [{"text": "x"}]}, "no place for documents"),
         (SIMPLE, [user("q"), CALLS], {}, "message 2: the chat template has no place for tool_calls"),
         (AS_OBJECT.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"), [user("q"), CALLS], {}, "several tool_"),

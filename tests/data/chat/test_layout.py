@@ -47,7 +47,7 @@ def test_the_work_for_500_turns_grows_with_the_turns(rendered):
 def test_odd_turns_in_a_long_conversation_cost_a_few_renderings_each(rendered):
     messages = exchanges(200)
     messages[100] = user("")
-    messages[201] = answer("It ends in <done>, you see.")
+    messages[201] = answer("It ends in <done>, you see.", weight=0)
     messages[301]["weight"] = 0
     (text,) = shown([{"messages": messages}], hf_tokenizer())
     turns = zip(messages[::2], messages[1::2], strict=True)

@@ -62,6 +62,14 @@ def test_zstd_may_begin_with_a_frame_that_holds_no_data():
     assert documents(write("a.txt.zst", skippable + COMPRESSORS["zst"](b"packed"))) == ["<s>[packed</s>]"]
 
 
+def test_xz_may_have_padding_between_its_streams_but_no_damage():
+    first, second = (COMPRESSORS["xz"](text) for text in (b"one\n", b"two\n"))
+    padded = write("a.txt.xz", first + bytes(2**17) + second + bytes(4))
+    assert sorted(documents(padded)) == ["<s>[one</s>]", "<s>[two</s>]"]
+    with pytest.raises(InputError, match="Cannot read b"):
+        prepared(write("b.txt.xz", first + b"?" + second[1:]))
+
+
 def test_gzip_may_end_in_padding():
     assert documents(write("a.txt.gz", gzip.compress(b"packed") + bytes(512))) == ["<s>[packed</s>]"]
 
