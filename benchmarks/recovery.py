@@ -9,7 +9,7 @@ import subprocess
 import psutil
 
 from benchmarks.harness import FMLAUNCH, report, spread
-from launcher.supervisor.faults import Fault
+from launcher.runs.faults import Fault
 
 COUNT = 50
 

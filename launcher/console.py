@@ -9,8 +9,10 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
+
+from launcher.backlog import Backlog
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -22,6 +24,7 @@ ROUTINE = 15
 PLAIN_INTERVAL_S = 10
 LABELS = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 STDOUT_LOGGER = "launcher.stdout"
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 LEVEL_TAG = re.compile(rb"\x01(\d+)\x01")
 
 logging.addLevelName(ROUTINE, "ROUTINE")
@@ -31,11 +34,18 @@ class ConsoleHandler(logging.Handler):
     def __init__(self, tag_levels: bool) -> None:
         super().__init__()
         self.tag_levels = tag_levels
+        self.backlog: Backlog | None = None
+        """If there is one, no line waits for its reader."""
 
     def emit(self, record: logging.LogRecord) -> None:
         text = LABELS.get(record.levelno, "") + record.getMessage()
+        if record.name not in (STDOUT_LOGGER, __name__):  # What is relayed may have another program's colours.
+            text = printable(text)
         if self.tag_levels:
             text = "\n".join(f"\x01{record.levelno}\x01{line}" for line in text.split("\n"))
+        if self.backlog:
+            self.backlog.add(text + "\n", to_stdout=record.name == STDOUT_LOGGER)
+            return
         stream = sys.stdout if record.name == STDOUT_LOGGER else sys.stderr
         # A closed terminal or pipe must not end a job that is trying to save.
         with contextlib.suppress(OSError):
@@ -74,6 +84,25 @@ def attached() -> Iterator[None]:
         root.propagate = propagate
 
 
+@contextlib.contextmanager
+def never_waiting(gives_up: Callable[[], bool]) -> Iterator[None]:
+    """Meanwhile a reader that has stopped, such as `less`, holds nothing up.
+
+    At the end the rest is printed as it is read, unless `gives_up`: then it is dropped, as is all that follows it.
+    """
+    handlers = [handler for handler in logging.getLogger("launcher").handlers if isinstance(handler, ConsoleHandler)]
+    backlog = Backlog()
+    for handler in handlers:
+        handler.backlog = backlog
+    try:
+        with backlog.being_printed():
+            yield
+    finally:
+        if backlog.drain(gives_up):
+            for handler in handlers:
+                handler.backlog = None
+
+
 def split_level(line: bytes) -> tuple[int, bytes]:
     """The level of a worker's line, and the line without its tag. A line that has none counts as INFO."""
     # A library may have left an unfinished line, such as a bar's, before the tag.
@@ -88,8 +117,14 @@ def relay(line: str, from_stdout: bool) -> None:
     logging.getLogger(STDOUT_LOGGER if from_stdout else __name__).info(line)
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, so that users' text cannot drive the terminal."""
+    return CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def columns(rows: Sequence[tuple[str, ...]], indent: str = "") -> str:
     """A table whose columns are as wide as their widest cell."""
+    rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join((indent + line).rstrip() for line in lines)

@@ -25,6 +25,14 @@ class FailureKind(StrEnum):
     GPU_FAULT = "gpu_fault"
     DISK = "disk"
     SAVE = "save"
+    STORAGE = "storage"
+    """A read or a write kept failing, though there is room."""
+    DAMAGE = "damage"
+    """A stored file fails its checksum, or is gone."""
+    TEMPORARY_FOLDER = "temporary_folder"
+    DIVERGENCE = "divergence"
+    UNHEALTHY = "unhealthy"
+    """A node failed the check before an attempt."""
     PORT = "port"
     NETWORK = "network"
     NON_FINITE = "non_finite"
@@ -71,7 +79,9 @@ def raise_all(problems: Sequence[LaunchError]) -> None:
         raise problems[0]
     if problems:
         kind = InputError if any(isinstance(problem, InputError) for problem in problems) else LaunchError
-        raise kind(f"{len(problems)} problems\n" + "\n".join(f"- {problem}" for problem in problems))
+        message = f"{len(problems)} problems\n" + "\n".join(f"- {problem}" for problem in problems)
+        has_gpu_fault = any(problem.kind is FailureKind.GPU_FAULT for problem in problems)
+        raise kind(message, kind=FailureKind.GPU_FAULT if has_gpu_fault else None)
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

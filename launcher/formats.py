@@ -12,6 +12,8 @@ from launcher.errors import InputError
 class Format:
     name: str
     version: int
+    checksum_since: int | None = None
+    """From this version on, its JSON holds a checksum of itself."""
 
     def check(self, stored_version: object, file: object) -> None:
         """Refuse what a later fmlaunch wrote, rather than misread it."""
@@ -28,15 +30,15 @@ RUN_EVENTS = Format("run's events", 1)
 TRAINER_EVENTS = Format("trainer's events", 1)
 METRICS = Format("run's metrics", 1)
 HEARTBEAT = Format("heartbeat", 1)
-CHECKPOINT = Format("checkpoint", 2)
-EXPORT = Format("export", 1)
+CHECKPOINT = Format("checkpoint", 2, checksum_since=2)
+EXPORT = Format("export", 2, checksum_since=2)
 JOB = Format("job", 1)
 SUBMISSION = Format("submission", 1)
 SWEEP = Format("sweep", 1)
 TOKEN_CACHE = Format("token cache", 1)
 """The names and keys of its files. A new version is a new folder, so everything is tokenised again."""
-TOKEN_SHARD = Format("token shard", 2)
-ROW_INDEX = Format("row index", 2)
+TOKEN_SHARD = Format("token shard", 2, checksum_since=2)
+ROW_INDEX = Format("row index", 2, checksum_since=2)
 DATA_RULES = Format("run's data rules", 2)
 """Which files are read, and which tokens their records become. A correction that changes any token raises it."""
 AUDIT = Format("audit of token shards", 1)
@@ -45,6 +47,7 @@ AUDIT = Format("audit of token shards", 1)
 LEASE = Format("lease", 1)
 ATTEMPT_BOARD = Format("leader's announcement", 1)
 NODE_REPORT = Format("node's report", 1)
-FAULT_REQUEST = Format("drill's fault", 1)
+FAULT_SCHEDULE = Format("drill's schedule", 1)
+DEALT_FAULT = Format("drill's fault", 1)
 WAITING_RUN = Format("sweep's waiting run", 1)
 LINK_TEST = Format("link test", 1)

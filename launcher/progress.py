@@ -29,6 +29,7 @@ _MIN_INTERVAL_S = 0.1
 
 _beat: dict[str, Any] = {}
 _signalled = False
+_written_at = 0.0
 
 
 def report(step: int | None = None, phase: str = TRAINING, **figures: Any) -> None:
@@ -37,18 +38,18 @@ def report(step: int | None = None, phase: str = TRAINING, **figures: Any) -> No
     `phase` picks the allowance for the silence that follows: `training`, `saving`, or `starting`,
     `preparing`, `compiling` and `evaluating`. `total` and `loss` are shown by `fmlaunch status`.
     """
+    global _written_at
     if not _beat:
         _install()
-    urgent = phase != _beat["phase"]
+    urgent = phase != _beat["phase"] or "alerts" in figures
     _beat.update(figures, phase=phase, step=_beat["step"] if step is None else int(step))
-    if urgent or time.time() - _beat["time"] >= _MIN_INTERVAL_S:
+    if urgent or time.monotonic() - _written_at >= _MIN_INTERVAL_S:
+        _written_at = time.monotonic()
         _beat["time"] = time.time()
         if path := _control_file("beat"):
             # Losing a report must never end the training that it describes.
             with contextlib.suppress(OSError):
-                with open(f"{path}.tmp", "w") as file:
-                    json.dump(_beat, file, default=float)
-                os.replace(f"{path}.tmp", path)
+                _write(path, json.dumps(_beat, default=float))
 
 
 def should_stop() -> bool:
@@ -76,6 +77,16 @@ def current_phase() -> str:
     return str(_beat.get("phase", STARTING))
 
 
+def _write(path: str, text: str) -> None:
+    try:
+        with open(f"{path}.tmp", "w") as file:
+            file.write(text)
+        os.replace(f"{path}.tmp", path)
+    except OSError:  # On a full disk, the room that the last report has is all there is.
+        with open(path, "r+") as file:
+            file.write(text.ljust(os.fstat(file.fileno()).st_size))
+
+
 def _control_file(kind: str) -> str | None:
     folder = os.environ.get(CONTROL_VARIABLE)
     return folder and os.path.join(folder, f"{kind}-{os.environ.get('LOCAL_RANK', 0)}")
@@ -88,7 +99,8 @@ def _install() -> None:
             if not callable(signal.getsignal(number)):
                 signal.signal(number, _note_signal)
     if path := _control_file("stack"):
-        faulthandler.register(STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        with contextlib.suppress(OSError):
+            faulthandler.register(STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
     earlier_hook = sys.excepthook
 
     def note_failure(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -12,9 +12,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from typing_extensions import Self
 
 from launcher.formats import Format
+from launcher.retry import retrying
+from launcher.shared_fs import open_fresh
 
 JsonObject = dict[str, Any]
 """JSON that has no type of ours: another program's, or a file's before it is validated."""
+LONGEST_LINE_BYTES = 2**20
+LINES_READ_BYTES = 2**22
 
 
 class Record(BaseModel):
@@ -33,8 +37,19 @@ class RecordFile(Record):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is missing or damaged."""
-        content = read_json(path, cls.FORMAT)
+        """None if the file is missing or damaged. Raises StorageError if it cannot be read."""
+        return cls._validated(read_json(path, cls.FORMAT))
+
+    @classmethod
+    def peek(cls, path: Path) -> Self | None:
+        """For a file that is polled, where the next look takes the place of a retry: None also if it cannot be read."""
+        try:
+            return cls._validated(parse_json(_read_bytes(path), cls.FORMAT, path))
+        except OSError:
+            return None
+
+    @classmethod
+    def _validated(cls, content: JsonObject | None) -> Self | None:
         if content is None:
             return None
         try:
@@ -43,7 +58,16 @@ class RecordFile(Record):
             return None
 
     def write(self, path: Path, durable: bool = True) -> None:
-        write_json(path, self.to_json(), self.FORMAT, durable)
+        """Raises StorageError if it cannot be written."""
+        retrying(lambda: write_json(path, self.to_json(), self.FORMAT, durable), f"write {path}")
+
+    def post(self, path: Path) -> bool:
+        """For a file that is written again and again: one try. Returns whether it worked."""
+        try:
+            write_json(path, self.to_json(), self.FORMAT, durable=False)
+        except OSError:
+            return False
+        return True
 
 
 class RecordLine(Record):
@@ -51,8 +75,14 @@ class RecordLine(Record):
 
     FORMAT: ClassVar[Format]
 
+    def to_line(self) -> bytes:
+        # Each line has its own version, since a resumed run appends to an older release's file. None means 1.
+        version = {"format": self.FORMAT.version} if self.FORMAT.version > 1 else {}
+        return json.dumps(version | self.to_json()).encode() + b"\n"
+
     def append_to(self, path: Path) -> None:
-        append_line(path, self.to_json(), self.FORMAT)
+        """Raises StorageError if it cannot be written."""
+        retrying(lambda: append_line(path, self.to_line()), f"write {path}")
 
 
 Line = TypeVar("Line", bound=RecordLine)
@@ -81,8 +111,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
@@ -91,46 +123,95 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, object], format: Format, durable: bool = True) -> None:
-    write_text(path, json.dumps({"format": format.version, **content}, indent=1) + "\n", durable)
+    write_text(path, json.dumps(versioned(content, format), indent=1) + "\n", durable)
+
+
+def versioned(content: Mapping[str, object], format: Format) -> JsonObject:
+    """With its format's version, and a checksum if the format has one."""
+    stored = {"format": format.version, **content}
+    if format.checksum_since:
+        stored["checksum"] = digest(json.loads(json.dumps(stored)))  # Of what a reader will have.
+    return stored
 
 
 def read_json(path: Path, format: Format) -> JsonObject | None:
-    """What `write_json` wrote, or None if the file is missing or damaged."""
+    """What `write_json` wrote, or None if the file is missing or damaged. Raises StorageError if it cannot be read."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        return parse_json(retrying(lambda: _read_bytes(path), f"read {path}"), format, path)
+    except OSError:
+        return None
+
+
+def parse_json(text: bytes, format: Format, file: object) -> JsonObject | None:
+    """The inverse of `versioned`. None if it is damaged."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
         return None
     if not isinstance(content, dict):
         return None
-    format.check(content.pop("format", 1), path)
-    return content
+    format.check(content.get("format", 1), file)  # First, since a later version may have another kind of checksum.
+    checksum = content.pop("checksum", None) if format.checksum_since else None
+    if checksum is not None and checksum != digest(content):
+        return None
+    version = content.pop("format", 1)
+    lacks_checksum = checksum is None and format.checksum_since and version >= format.checksum_since
+    return None if lacks_checksum else content
 
 
-def append_line(path: Path, content: Mapping[str, object], format: Format) -> None:
-    # Each line has its own version, since a resumed run appends to an older release's file. None means 1.
-    if format.version > 1:
-        content = {"format": format.version, **content}
-    line = json.dumps(content).encode() + b"\n"
+def _read_bytes(path: Path) -> bytes:
+    with open_fresh(path) as file:
+        return file.read()
+
+
+def append_line(path: Path, line: bytes) -> None:
     with path.open("a+b") as file:
-        # A writer that was killed may have left half a line; it must not swallow this one.
-        if file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-            line = b"\n" + line
-        file.write(line)
+        file.write(line if ends_in_newline(file.fileno()) else b"\n" + line)
+
+
+def ends_in_newline(descriptor: int) -> bool:
+    """Or is empty. A writer that was killed may have left half a line, which must not swallow the next."""
+    size = os.fstat(descriptor).st_size
+    return not size or os.pread(descriptor, 1, size - 1) == b"\n"
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    """A negative offset counts from the end. Empty if the file is missing; raises StorageError if it is unreadable."""
+
+    def read() -> bytes:
+        with open_fresh(path) as file:
+            file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
+            return file.read(size)
+
+    try:
+        return retrying(read, f"read {path}")
+    except OSError:
+        return b""
 
 
 def read_lines(path: Path, format: Format, last_bytes: int | None = None) -> Iterator[JsonObject]:
     """The whole lines of a JSON Lines file, or of its end."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        if last_bytes:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes))
-        for line in file:
-            try:
-                content = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(content, dict):
-                format.check(content.pop("format", 1), path)
-                yield content
+    if last_bytes:
+        yield from parse_lines(read_range(path, -last_bytes, last_bytes), format, path)
+        return
+    offset, unfinished = 0, b""
+    while True:
+        block = read_range(path, offset, LINES_READ_BYTES)
+        offset += len(block)
+        if len(block) < LINES_READ_BYTES:
+            yield from parse_lines(unfinished + block, format, path)
+            return
+        whole, _, unfinished = (unfinished + block).rpartition(b"\n")
+        unfinished = unfinished[-LONGEST_LINE_BYTES:]
+        yield from parse_lines(whole, format, path)
+
+
+def parse_lines(text: bytes, format: Format, file: object) -> Iterator[JsonObject]:
+    """Those that are whole."""
+    for line in text.split(b"\n"):
+        content = parse_json(line, format, file) if line else None
+        if content is not None:
+            yield content
 
 
 def digest(content: object, length: int = 24) -> str:

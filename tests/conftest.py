@@ -27,6 +27,7 @@ def empty_folder(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(OF_A_JOB)]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("FMLAUNCH_STORAGE_PATIENCE", "0.2")
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setenv("FMLAUNCH_DEVICE", "cpu")

@@ -7,7 +7,7 @@ import pytest
 from launcher import formats
 from launcher.errors import InputError
 from launcher.formats import Format
-from launcher.storage import RecordFile, append_line, read_json, read_lines
+from launcher.storage import RecordFile, RecordLine, append_line, read_json, read_lines
 from tests.support.files import ROOT, write
 
 FIRST, SECOND = Format("note", 1), Format("note", 2)
@@ -19,18 +19,23 @@ class Note(RecordFile):
     text: str
 
 
+class NoteLine(RecordLine):
+    FORMAT = SECOND
+
+    a: int
+
+
 def test_a_torn_line_loses_only_itself():
     path = write("lines", '{"a": 1}\n{"a": ')
-    append_line(path, {"a": 3}, FIRST)
+    append_line(path, b'{"a": 3}\n')
     assert list(read_lines(path, FIRST)) == [{"a": 1}, {"a": 3}]
 
 
 def test_a_later_format_is_not_misread():
     with pytest.raises(InputError, match="Upgrade"):
         read_json(write("a.json", {"format": 2}), FIRST)
-    lines = Path("lines")
-    append_line(lines, {"a": 1}, FIRST)
-    append_line(lines, {"a": 2}, SECOND)
+    lines = write("lines", '{"a": 1}\n')
+    NoteLine(a=2).append_to(lines)
     assert list(read_lines(lines, SECOND)) == [{"a": 1}, {"a": 2}]
     with pytest.raises(InputError, match="Upgrade"):
         list(read_lines(lines, FIRST))

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import os
 import random
 import shutil
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,19 +17,23 @@ from launcher.config.training import SeedSettings
 from launcher.errors import LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.events import RunState, Started, read_events
-from launcher.runs.metrics import StepMetrics, kept_steps, read_metrics
+from launcher.runs.events import Ended, RunState, Started, read_events
+from launcher.runs.faults import DealtFault, Fault, FaultSchedule, PlannedFault
+from launcher.runs.metrics import TrainingStarted, kept_steps, latest_step, read_trainer_events
 from launcher.runs.paths import RunPaths
+from launcher.runs.record import make_folders
 from launcher.storage import Record
-from launcher.supervisor.faults import Fault, FaultRequest
 from launcher.units import duration
 
 logger = logging.getLogger(__name__)
 
-USUAL_FAULTS = [Fault.KILL_RANK, Fault.KILL_IN_SAVE, Fault.FREEZE, Fault.PREEMPT]
+USUAL_FAULTS = [fault for fault in Fault if fault is not Fault.KILL_TORCHRUN]
+# Of faults at random, every so many come with a second.
+DOUBLE_EVERY = 5
 STEPS_PER_FAULT = 30
-# Of those steps, the first in which a fault may come: by then there is a checkpoint to go back to.
+# Of those steps, the first in which a fault may come: by then there are two checkpoints to go back to.
 EARLIEST_FAULT_STEP = 12
+MAX_RESTARTS = 3
 SMALL_RUN = {
     "model_config": str(BUNDLED / MODEL / "tiny.json"),
     "dataset_config": str(BUNDLED / DATASET / "tiny.json"),
@@ -49,6 +55,8 @@ LAYOUT_KEYS = ("tp_size", "replicas", "async_save", "precision", "offload", "see
 @dataclass
 class FaultResult:
     fault: Fault
+    also: Fault | None = None
+    """A second one, at the same moment."""
     rank: int | None = None
     step: int | None = None
     """The last before the fault; until it is dealt, the one that it waits for."""
@@ -57,6 +65,8 @@ class FaultResult:
     """From the fault to the next step. None if none came."""
     repeated: int | None = None
     """Steps that had to be made again."""
+    failure: str | None = None
+    """The diagnosis, if the run ended as failed and the drill launched it again."""
     checkpoint_whole: bool = False
     same_losses: bool = False
     """As the unbroken run's, up to the next fault."""
@@ -81,10 +91,16 @@ def run_drill(flags: Flags, extra_args: Sequence[str], fault_count: int | None) 
     if left_out:
         logger.info(f"The drill trains its own small model, so it leaves out {', '.join(left_out)}.")
     dice = random.Random(SeedSettings.from_values(user.values).seed)
-    faults = USUAL_FAULTS
-    if fault_count:
-        faults = dice.sample(list(Fault) * math.ceil(fault_count / len(Fault)), fault_count)
-    unbroken, broken = _plan_both_runs(user, len(faults))
+    kinds = _draw_kinds(fault_count, dice) if fault_count else [(fault,) for fault in USUAL_FAULTS]
+    unbroken, broken = _plan_both_runs(user, len(kinds))
+    faults = [
+        PlannedFault(
+            kinds=its_kinds,
+            rank=dice.randrange(broken.topology.world_size),
+            step=STEPS_PER_FAULT * number + dice.randrange(EARLIEST_FAULT_STEP, STEPS_PER_FAULT),
+        )
+        for number, its_kinds in enumerate(kinds, 1)
+    ]
 
     logger.info(f"Training {unbroken.job.batch.train_iters} steps unbroken ...")
     run = run_trial(unbroken)
@@ -93,88 +109,105 @@ def run_drill(flags: Flags, extra_args: Sequence[str], fault_count: int | None) 
         raise LaunchError(f"The unbroken run ended as {run.state}.", reason)
 
     logger.info(f"Training again, under {len(faults)} faults ...")
-    director = _Director(broken, faults, dice)
-    run = run_trial(broken, director.direct)
+    make_folders(broken.paths)
+    FaultSchedule(faults=faults).write(broken.paths.fault_schedule)
+    observer = _Observer(broken.paths, faults)
+    run = run_trial(broken, observer.look)
     # Only a scheduler that requeues takes a preempted run up again by itself.
-    while run.state is RunState.STOPPED and director.claim_relaunch():
-        run = run_trial(broken, director.direct)
-    director.direct()
+    while run.state is not RunState.FINISHED and observer.claim_relaunch():
+        run = run_trial(broken, observer.look)
+    observer.look()
 
-    report = _report(unbroken.paths, broken.paths, director.results, run.state)
+    report = _report(unbroken.paths, broken.paths, observer.results, run.state)
+    shutil.rmtree(broken.job.paths.cache_dir, ignore_errors=True)
     if report.passed:
         for paths in (unbroken.paths, broken.paths):
             shutil.rmtree(paths.checkpoints, ignore_errors=True)
     return report
 
 
+def _draw_kinds(count: int, dice: random.Random) -> list[tuple[Fault, ...]]:
+    """Each kind about equally often."""
+    firsts = dice.sample(list(Fault) * math.ceil(count / len(Fault)), count)
+    return [
+        (first,) if number % DOUBLE_EVERY else (first, dice.choice([fault for fault in Fault if fault is not first]))
+        for number, first in enumerate(firsts, 1)
+    ]
+
+
 def _plan_both_runs(user: Settings, fault_count: int) -> tuple[LaunchPlan, LaunchPlan]:
     flags = {
         **SMALL_RUN,
         **{key: user[key].value for key in LAYOUT_KEYS if user.chosen(key)},
-        "train_iters": STEPS_PER_FAULT * (fault_count + 2),
-        "max_restarts": fault_count,
+        "train_iters": STEPS_PER_FAULT * (fault_count + 3),
+        "max_restarts": MAX_RESTARTS,
     }
     name = trial_name("drill")
     unbroken = trial_plan(user, f"{name}-unbroken", flags)
-    return unbroken, trial_plan(user, f"{name}-broken", {**flags, "allow_faults": True})
+    own_cache = os.path.join(unbroken.job.paths.cache_dir, name)  # It is damaged and deleted.
+    return unbroken, trial_plan(user, f"{name}-broken", {**flags, "allow_faults": True, "cache_dir": own_cache})
 
 
-class _Director:
-    """Asks for one fault at a time, and notes how each went."""
+class _Observer:
+    """Notes how each fault goes, by this process's own clock. The nodes deal them by themselves."""
 
-    def __init__(self, plan: LaunchPlan, faults: list[Fault], dice: random.Random) -> None:
-        self.results = [FaultResult(fault) for fault in faults]
-        self._paths = plan.paths
-        self._world_size = plan.topology.world_size
-        self._dice = dice
-        self._requested = 0
-        self._relaunches = 0
+    def __init__(self, paths: RunPaths, faults: list[PlannedFault]) -> None:
+        self.results = [
+            FaultResult(fault.kinds[0], next(iter(fault.kinds[1:]), None), fault.rank, fault.step) for fault in faults
+        ]
+        self._paths = paths
+        self._current: DealtFault | None = None
+        self._seen_at = 0.0
+        self._trainings_before = 0
+        self._relaunched_for: int | None = None
 
-    def direct(self) -> None:
-        current = self.results[self._requested - 1] if self._requested else None
-        if current and current.recovery_s is None:
-            self._look_for_recovery(current)
-        elif self._requested < len(self.results) and self._paths.control.is_dir():
-            self._request(self.results[self._requested])
-            self._requested += 1
+    def look(self) -> None:
+        dealt = DealtFault.peek(self._paths.dealt_fault)
+        is_new = dealt is not None and dealt != self._current
+        self._look_for_recovery(is_overtaken=is_new)
+        if dealt and is_new:
+            self._current, self._seen_at = dealt, time.monotonic()
+            self._trainings_before = len(self._trainings())
+            self.results[dealt.number].dealt = True
+            self.results[dealt.number].step = dealt.step
 
     def claim_relaunch(self) -> bool:
-        """Whether the run has stopped for a preemption of ours, for which it has not been launched again yet."""
-        self.direct()
-        preemptions = sum(1 for result in self.results if result.fault is Fault.PREEMPT and result.dealt)
-        if preemptions <= self._relaunches:
+        """Whether the run has ended for a preemption of ours, for which it has not been launched again yet."""
+        self.look()
+        fault = self._current
+        if not fault or Fault.PREEMPT not in fault.kinds or self._relaunched_for == fault.number:
             return False
-        self._relaunches += 1
+        self._relaunched_for = fault.number
+        end = read_events(self._paths)[-1]
+        if isinstance(end, Ended) and end.diagnosis:
+            self.results[fault.number].failure = end.diagnosis.cause
         return True
 
-    def _request(self, result: FaultResult) -> None:
-        result.rank = self._dice.randrange(self._world_size)
-        result.step = STEPS_PER_FAULT * self._requested + self._dice.randrange(EARLIEST_FAULT_STEP, STEPS_PER_FAULT)
-        request = FaultRequest(kind=result.fault, rank=result.rank, step=result.step)
-        request.write(self._paths.fault_request, durable=False)
+    def _trainings(self) -> list[TrainingStarted]:
+        return [event for event in read_trainer_events(self._paths) if isinstance(event, TrainingStarted)]
 
-    def _look_for_recovery(self, result: FaultResult) -> None:
-        request = FaultRequest.read(self._paths.fault_request)
-        if not request or request.time is None:
+    def _look_for_recovery(self, is_overtaken: bool) -> None:
+        """`is_overtaken` says that the next fault has come, which it does only to a run that has got further."""
+        fault = self._current
+        if not fault or self.results[fault.number].recovery_s is not None:
             return
-        result.dealt = True
-        restarted_at = _first_start(self._paths, after=request.time)
-        if restarted_at is None:
+        restarts = self._trainings()[self._trainings_before :]
+        latest = latest_step(self._paths.metrics)
+        if any(kind.ends_attempt for kind in fault.kinds):
+            is_training = restarts and latest and latest.time > restarts[-1].time  # Both are from rank 0's clock.
+        else:
+            is_training = latest and latest.step > fault.step
+        if not (is_training or is_overtaken):
             return
-        steps = [line for line in read_metrics(self._paths) if isinstance(line, StepMetrics)]
-        first_after = next((line for line in steps if line.time > restarted_at), None)
-        if first_after is None:
-            return
-        result.step = [line.step for line in steps if line.time < restarted_at][-1]
-        result.recovery_s = first_after.time - request.time
-        result.repeated = result.step + 1 - first_after.step
+        result = self.results[fault.number]
+        result.recovery_s = time.monotonic() - self._seen_at
+        result.repeated = sum(restart.undone for restart in restarts)
         result.checkpoint_whole = not any(one.damage() for one in list_checkpoints(self._paths.checkpoints)[:1])
-        logger.info(f"  {result.fault} at step {result.step}: training again after {duration(result.recovery_s)}")
+        logger.info(f"  {' and '.join(fault.kinds)} at step {fault.step}: training after {duration(result.recovery_s)}")
 
 
-def _first_start(paths: RunPaths, after: float = 0) -> float | None:
-    starts = (event.time for event in read_events(paths) if isinstance(event, Started) and event.time > after)
-    return next(starts, None)
+def _first_start(paths: RunPaths) -> float | None:
+    return next((event.time for event in read_events(paths) if isinstance(event, Started)), None)
 
 
 def _report(unbroken: RunPaths, broken: RunPaths, results: list[FaultResult], state: RunState) -> DrillReport:

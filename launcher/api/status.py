@@ -1,26 +1,34 @@
 """What `fmlaunch status` knows: of every run in brief, of one in full, and of a sweep's in the order of merit."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 from launcher import progress
 from launcher.config.settings import SPECS, ReportedValue
-from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Started
-from launcher.runs.goodput import TimeAccount, account_for_time
+from launcher.errors import LaunchError
+from launcher.runs.checkpoints import list_checkpoints, read_checkpoint
+from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Started, age_of_last_event
+from launcher.runs.goodput import TimeAccount, account_for_time, seconds_between
 from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.history import StepHistory, read_history
 from launcher.runs.ids import list_runs
+from launcher.runs.manifest import RowRange
 from launcher.runs.metrics import (
+    Diverged,
+    Recovered,
+    RolledBack,
     SlowRank,
+    TrainerEvent,
     TrainingStarted,
     latest_evaluation,
     latest_step,
-    read_metrics,
     read_trainer_events,
 )
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import SubmittedJob, read_record
 from launcher.runs.sweeps import SweepRecord, VariedSettings
-from launcher.schedulers.states import ObservedRun, observe_runs
+from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_runs
 from launcher.storage import Record
 
 SLOW_RANKS_SHOWN = 5
@@ -56,12 +64,33 @@ class Attempt(Record):
     step: int | None = None
     diagnosis: Diagnosis | None = None
     ended: float | None = None
+    seconds: float | None = None
 
 
 class SavedStep(Record):
     step: int
     path: str
     damage: str | None
+    sound: bool = True
+    """False for one from the midst of a spike, or whose weights were not looked at."""
+
+
+class BadHost(Record):
+    host: str
+    cause: str
+    taken_out: bool
+    """Whether the launch went on without it."""
+
+
+class Divergence(Record):
+    step: int
+    cause: str
+    checkpoint: int | None
+    """The step of the last from before it, which is kept."""
+    recovered: int | None = None
+    """The step by which the run had, by itself."""
+    skipped_rows: RowRange | None = None
+    """If it was rolled back: the first, and the one after the last."""
 
 
 class RunStatus(RunSummary):
@@ -79,6 +108,8 @@ class RunStatus(RunSummary):
     """The latest first."""
     attempts: list[Attempt]
     slow_ranks: list[SlowRank]
+    bad_hosts: list[BadHost]
+    divergences: list[Divergence]
 
 
 class SweepEntry(RunSummary):
@@ -91,12 +122,20 @@ class SweepEntry(RunSummary):
 def summarise_runs(work_dir: str) -> list[RunSummary]:
     """The one with the latest event comes last."""
     observed = observe_runs([RunPaths(work_dir, name) for name in list_runs(work_dir)])
-    return sorted(map(run_summary, observed), key=lambda summary: summary.time or 0)
+    return sorted(map(_summary_or_mark, observed), key=lambda summary: summary.time or 0)
+
+
+def _summary_or_mark(run: ObservedRun) -> RunSummary:
+    try:
+        return run_summary(run)
+    except LaunchError:
+        unknown = dict.fromkeys(("total", "loss", "tokens_per_s", "seconds_left", "job", "time"))
+        return RunSummary(run_id=run.paths.run_id, state=run.state, detail=UNREADABLE, step=0, restarts=0, **unknown)
 
 
 def run_summary(run: ObservedRun) -> RunSummary:
     # Only the bundled entry point writes metrics. Any script may report.
-    beat, metrics = Heartbeat.read(run.paths.progress), latest_step(run.paths)
+    beat, metrics = Heartbeat.read(run.paths.progress), latest_step(run.paths.metrics)
     latest = metrics or beat
     step = latest.step if latest else 0
     loss = latest.loss if latest else None
@@ -123,12 +162,18 @@ def run_summary(run: ObservedRun) -> RunSummary:
 
 
 def run_status(run: ObservedRun) -> RunStatus:
+    return status_and_history(run)[0]
+
+
+def status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
     paths = run.paths
     trainer_events = read_trainer_events(paths)
-    account = account_for_time(run.events, read_metrics(paths), trainer_events, run.state)
+    history = read_history(paths, trainer_events)
+    idle_s = age_of_last_event(paths) if run.state.is_active else 0
+    account = account_for_time(run.events, history, trainer_events, run.state, idle_s)
     starts = [event for event in trainer_events if isinstance(event, TrainingStarted)]
     given = read_record(paths).given.given if run.evidence.has_record else {}
-    return RunStatus(
+    status = RunStatus(
         **dict(run_summary(run)),
         goodput=account.goodput,
         seconds=account,
@@ -140,19 +185,60 @@ def run_status(run: ObservedRun) -> RunStatus:
             for key, one in given.items()
             if key != "model_unique" and (key not in SPECS or one.value != SPECS[key].default)
         },
-        checkpoints=[
-            SavedStep(step=one.step, path=str(one.path), damage=one.damage())
-            for one in list_checkpoints(paths.checkpoints)
-        ],
+        checkpoints=list(_saved_steps(paths)),
         attempts=_attempts(run.events),
         slow_ranks=[event for event in trainer_events if isinstance(event, SlowRank)][-SLOW_RANKS_SHOWN:],
+        bad_hosts=_bad_hosts(run.events),
+        divergences=_divergences(trainer_events),
     )
+    return status, history
+
+
+def _saved_steps(paths: RunPaths) -> Iterator[SavedStep]:
+    for checkpoint in list_checkpoints(paths.checkpoints):
+        damage = checkpoint.damage()
+        if not damage or read_checkpoint(checkpoint.path):  # Otherwise it has just been pruned.
+            yield SavedStep(
+                step=checkpoint.step, path=str(checkpoint.path), damage=damage, sound=checkpoint.manifest.sound
+            )
+
+
+def _bad_hosts(events: list[RunEvent]) -> list[BadHost]:
+    hosts = {}
+    for event in events:
+        if isinstance(event, Ended) and event.is_bad_host and event.suspect and event.diagnosis:
+            hosts[event.suspect] = BadHost(
+                host=event.suspect, cause=event.diagnosis.cause, taken_out=event.is_taken_out
+            )
+    return list(hosts.values())
+
+
+def _divergences(events: list[TrainerEvent]) -> list[Divergence]:
+    """A restart that goes through a spike again adds none."""
+    found: list[Divergence] = []
+    for event in events:
+        if not isinstance(event, Diverged | Recovered | RolledBack):
+            continue
+        spike = event.spike
+        found = [one for one in found if one.step != spike.step or one.skipped_rows]
+        found.append(
+            Divergence(
+                step=spike.step,
+                cause=spike.describe(),
+                checkpoint=spike.kept,
+                recovered=spike.ended if isinstance(event, Recovered) else None,
+                skipped_rows=event.rows if isinstance(event, RolledBack) else None,
+            )
+        )
+    return found
 
 
 def rank_sweep(work_dir: str, sweep: SweepRecord) -> list[SweepEntry]:
     """The best first: by the evaluation's loss if every run that has trained has one, else by the last step's."""
     entries = [
-        SweepEntry(**dict(run_summary(run)), settings=sweep.runs[run.paths.run_id], eval_loss=_eval_loss(run.paths))
+        SweepEntry(
+            **dict(_summary_or_mark(run)), settings=sweep.runs[run.paths.run_id], eval_loss=_eval_loss(run.paths)
+        )
         for run in observe_runs([RunPaths(work_dir, run_id) for run_id in sweep.runs])
     ]
     by_evaluation = all(entry.eval_loss for entry in entries if entry.loss is not None)
@@ -165,13 +251,16 @@ def rank_sweep(work_dir: str, sweep: SweepRecord) -> list[SweepEntry]:
 
 
 def _eval_loss(paths: RunPaths) -> float | None:
-    evaluation = latest_evaluation(paths)
+    try:
+        evaluation = latest_evaluation(paths.metrics)
+    except LaunchError:
+        return None
     return evaluation.eval_loss if evaluation else None
 
 
 def _attempts(events: list[RunEvent]) -> list[Attempt]:
     attempts: list[Attempt] = []
-    for event in events:
+    for before, event in itertools.pairwise([*events[:1], *events]):
         if isinstance(event, Started):
             attempts.append(Attempt(started=event.time, host=event.host, nnodes=event.nnodes))
         elif isinstance(event, Ended) and attempts and attempts[-1].outcome is None:
@@ -186,6 +275,7 @@ def _attempts(events: list[RunEvent]) -> list[Attempt]:
                     step=event.step,
                     diagnosis=event.diagnosis,
                     ended=event.time,
+                    seconds=seconds_between(before, event),
                 )
             )
     return attempts

@@ -15,7 +15,7 @@ from launcher.units import duration
 @click.option("--faults", type=click.IntRange(1), help="Deal this many, at random moments. [one of each kind]")
 @json_option
 def drill_command(flags: Flags, extra_args: list[str], faults: int | None, as_json: bool) -> int:
-    """Prove on your own machines that a run survives kills, hangs and preemption."""
+    """Prove on your own machines that a run survives kills, hangs, preemption and a bad disk."""
     report = run_drill(flags, extra_args, faults)
     if as_json:
         print_json(report)
@@ -36,4 +36,5 @@ def _row(result: FaultResult) -> tuple[str, ...]:
     else:
         recovery = "NONE" if result.dealt else "NOT DEALT"
     losses = "same" if result.same_losses else "DIFFER"
-    return result.fault, as_text(result.rank), as_text(result.step), recovery, as_text(result.repeated), losses
+    fault = f"{result.fault} and {result.also}" if result.also else result.fault
+    return fault, as_text(result.rank), as_text(result.step), recovery, as_text(result.repeated), losses

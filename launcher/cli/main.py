@@ -21,6 +21,7 @@ COMMANDS = {
     "run": "run",
     "resume": "run",
     "status": "status",
+    "verify": "verify",
     "logs": "control",
     "stop": "control",
     "plan": "plan",

@@ -89,7 +89,7 @@ def show_end(paths: RunPaths, state: RunState) -> None:
     rows = [(name, str(path)) for name, path in places.items() if path.exists()]
     if not finished:
         rows.append(("to go on", command_for("resume", paths)))
-    last = latest_step(paths)
+    last = latest_step(paths.metrics)
     at = f" at step {last.step}, loss {last.loss:.4f}" if last else ""
     ending = "was lost" if state is RunState.LOST else state
     # Through the console, which bears with a terminal that a hang-up has closed.

@@ -7,16 +7,25 @@ import time
 import click
 
 from launcher.api.records import find_named_run, work_folder
-from launcher.api.status import Attempt, RunStatus, RunSummary, SweepEntry, rank_sweep, run_status, summarise_runs
+from launcher.api.status import (
+    Attempt,
+    Divergence,
+    RunStatus,
+    RunSummary,
+    SweepEntry,
+    rank_sweep,
+    status_and_history,
+    summarise_runs,
+)
 from launcher.cli.messages import value_text
 from launcher.cli.options import Command, json_option, print_json, run_argument, work_dir_option
 from launcher.console import columns
 from launcher.launch.command import command_for
 from launcher.runs.events import RunState
-from launcher.runs.metrics import StepMetrics, kept_steps
+from launcher.runs.metrics import StepMetrics
 from launcher.runs.paths import RunPaths
 from launcher.runs.sweeps import read_sweep
-from launcher.schedulers.states import observe_run
+from launcher.schedulers.states import UNREADABLE, observe_run
 from launcher.units import duration
 
 logger = logging.getLogger(__name__)
@@ -25,6 +34,7 @@ CURVE_COLUMNS = 60
 CURVE_LINES = 10
 ATTEMPTS_SHOWN = 8
 CHECKPOINTS_SHOWN = 20
+DIVERGENCES_SHOWN = 8
 
 
 @click.command("status", cls=Command)
@@ -42,11 +52,11 @@ def status_command(run_id: str | None, as_json: bool, work_dir: str | None) -> N
         show_sweep(rank_sweep(folder, sweep), as_json)
         return
     paths = find_named_run(folder, run_id)
-    status = run_status(observe_run(paths))
+    status, history = status_and_history(observe_run(paths))
     if as_json:
         print_json(status)
     else:
-        click.echo(_describe(status, paths))
+        click.echo(_describe(status, history.steps, paths))
 
 
 def _figures(run: RunSummary) -> dict[str, str]:
@@ -59,11 +69,15 @@ def _figures(run: RunSummary) -> dict[str, str]:
     }
 
 
+def _state_of(run: RunSummary) -> str:
+    return f"{run.state} ({UNREADABLE})" if run.detail == UNREADABLE else run.state
+
+
 def _show_runs(runs: list[RunSummary], folder: str, as_json: bool) -> None:
     if as_json:
         print_json(runs)
     elif runs:
-        rows = [(run.run_id, run.state, *_figures(run).values()) for run in runs]
+        rows = [(run.run_id, _state_of(run), *_figures(run).values()) for run in runs]
         click.echo(columns([("run", "state", *_figures(runs[0])), *rows]))
     else:
         logger.info(f"No runs in {folder}.")
@@ -83,13 +97,17 @@ def show_sweep(entries: list[SweepEntry], as_json: bool) -> None:
     click.echo(columns(table))
 
 
-def _describe(status: RunStatus, paths: RunPaths) -> str:
+def _describe(status: RunStatus, steps: list[StepMetrics], paths: RunPaths) -> str:
     blocks = [_headline(status)]
     if status.diagnosis:
         blocks.append(status.diagnosis.describe())
     for slow in status.slow_ranks:
         blocks.append(f"Rank {slow.rank} on {slow.host} was slow at step {slow.step}: it {slow.reason}.")
-    steps = kept_steps(paths)
+    for bad in status.bad_hosts:
+        fate = "was taken out" if bad.taken_out else "looks bad; leave it out of the next launch"
+        blocks.append(f"Host {bad.host} {fate}. Its last failure: {bad.cause}")
+    if status.divergences:
+        blocks.append("\n".join(map(_divergence_line, status.divergences[-DIVERGENCES_SHOWN:])))
     if len(steps) > 1:
         blocks.append(loss_curve(steps))
     if status.settings:
@@ -122,6 +140,19 @@ def _headline(status: RunStatus) -> str:
     return f"{first}\n{', '.join(figures)}"
 
 
+def _divergence_line(one: Divergence) -> str:
+    if one.skipped_rows:
+        first, end = one.skipped_rows
+        return f"Spike: {one.cause}. Rolled back to step {one.checkpoint}, skipping rows {first:,} to {end - 1:,}."
+    sequel = f"It had recovered by step {one.recovered}." if one.recovered else "It has not recovered."
+    kept = (
+        "There is no checkpoint from before."
+        if one.checkpoint is None
+        else f"Checkpoint {one.checkpoint} is from before."
+    )
+    return f"Spike: {one.cause}. {sequel} {kept}"
+
+
 def _setting_rows(status: RunStatus) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [(key, value_text(one.value), one.source) for key, one in status.settings.items()]
     if status.lr and "lr" in status.settings and status.settings["lr"].value == "auto":
@@ -131,7 +162,7 @@ def _setting_rows(status: RunStatus) -> list[tuple[str, ...]]:
 
 def _attempt_row(number: int, attempt: Attempt) -> tuple[str, ...]:
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started))
-    lasted = "" if attempt.ended is None else duration(attempt.ended - attempt.started)
+    lasted = "" if attempt.seconds is None else duration(attempt.seconds)
     ending = str(attempt.outcome or "")
     if attempt.step:
         ending += f" at step {attempt.step}"

@@ -12,6 +12,7 @@ from launcher.config.loose_json import LocatedObject, plain
 from launcher.config.reader import read_config, read_section
 from launcher.config.training import DataSettings
 from launcher.config.values import parse_value
+from launcher.console import printable
 from launcher.errors import InputError, shorten
 from launcher.storage import JsonObject
 
@@ -109,7 +110,7 @@ def _read_entry(entry: LocatedObject, data: DataSettings) -> tuple[DataSource, l
         raise InputError(
             f"{entry.where('incontext_weight')}: every incontext_weight is 0.", "Make one of them positive."
         )
-    name = options.task_name or options.dataset_name or Path(options.path).name
+    name = printable(options.task_name or options.dataset_name or Path(options.path).name)
     return DataSource(name, entry.where(), options), section.warnings
 
 

@@ -81,5 +81,8 @@ class RecoverySettings(SettingsGroup):
     start_timeout: float = setting(3600, "The same while starting, compiling, preparing data or evaluating.", gt=0)
     save_timeout: float = setting(1800, "The same while saving.", gt=0)
     stop_grace: int = setting(300, "Seconds before a time limit at which the job saves and stops.", ge=1, le=65535)
-    allow_faults: bool = setting(False, "Let `fmlaunch drill` kill and freeze this run's processes.")
-    on_event: str = setting("", "A command to run on finish, failure, stop and restart. It reads JSON on stdin.")
+    allow_faults: bool = setting(False, "Let `fmlaunch drill` deal faults to this run's processes and files.")
+    on_event: str = setting("", "A command to run when an attempt ends or the loss diverges. It reads JSON on stdin.")
+    node_check: str = setting(
+        "", "A command that each node runs before each attempt; if it fails, the node is bad.", added=True
+    )

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from launcher.config.fields import SettingsGroup, setting
 
+DivergenceAction = Literal["warn", "stop", "rollback"]
 Precision = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "warmupstabledrop", "warmupstableexp", "noam", "linear", "constant"]
 TOKENISED_ONCE = "data is tokenised once, into a cache; dataloader_num_workers sets the readers"
@@ -184,6 +185,9 @@ class CheckpointSettings(TrainerGroup):
         False, "Take the data position from resume_ckpt too.", wrapper_flag="--load_dataloader_ckpt"
     )
     restart_data: bool = setting(False, "If the data changed since the checkpoint, begin at its first row.")
+    on_divergence: DivergenceAction = setting(
+        "warn", "After a spike of the loss: go on, stop, or go back to a checkpoint and skip some rows.", added=True
+    )
 
 
 class LoggingSettings(TrainerGroup):

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from launcher.config.training import EvalSettings
 from launcher.data.cache.build import check_broken
@@ -12,8 +13,9 @@ from launcher.data.config import DataConfig
 from launcher.data.sampling.mixture import Mixture, SourceStream
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.wanted import EVALUATION_SEED, WantedRows
-from launcher.errors import InputError, LaunchError
+from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.formats import DATA_RULES
+from launcher.retry import StorageError
 from launcher.storage import digest
 
 ENCODING_GUESSES_SHOWN = 10
@@ -37,6 +39,12 @@ class RunData:
     warnings: tuple[str, ...] = ()
 
     @property
+    def row_indexes(self) -> list[Path]:
+        """Where the cache has its rows."""
+        mixtures = filter(None, (self.train, self.evaluation))
+        return [stream.rows.prefix for mixture in mixtures for stream in mixture.streams]
+
+    @property
     def end_ids(self) -> list[int]:
         """The tokens in which the answers of the trained chats end. Empty if there are no chats."""
         return sorted({id for stream in self.train.streams for id in stream.rows.summary.end_ids})
@@ -57,10 +65,16 @@ def open_rows(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer) -> R
 
 @contextlib.contextmanager
 def writing_cache(cache_dir: str) -> Iterator[None]:
+    hint = "Free some space, or choose another --cache_dir. The preparation goes on where it stopped."
     try:
         yield
+    except StorageError as error:
+        if error.retryable:
+            raise
+        if error.kind is FailureKind.DISK:
+            raise LaunchError(error.message, hint, error.kind) from None
+        raise InputError(error.message, hint) from None
     except OSError as error:
-        hint = "Free some space, or choose another --cache_dir. The preparation goes on where it stopped."
         kind = InputError if isinstance(error, NotADirectoryError | PermissionError) else LaunchError
         raise kind(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
 

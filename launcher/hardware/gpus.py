@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from launcher.errors import LaunchError
+from launcher.errors import FailureKind, LaunchError
 from launcher.units import GIB
 
 T = TypeVar("T")
@@ -52,6 +52,7 @@ def detect_gpus(environ: Mapping[str, str]) -> Detection:
             raise LaunchError(
                 f"GPU {gpu.index} cannot be used: {gpu.fault}.",
                 "Have it reset, or leave it out of CUDA_VISIBLE_DEVICES.",
+                FailureKind.GPU_FAULT,
             )
     if not gpus:
         cause = " ".join(warnings) or "The NVIDIA driver is there, but shows no GPU."
@@ -111,7 +112,40 @@ def _read_machine() -> list[Gpu] | None:
         raise LaunchError(
             f"The NVIDIA driver is installed but does not work: {error} (NVML error {error.value}).",
             f"Check nvidia-smi; after a driver update the machine needs a reboot. {USE_CPU}",
+            FailureKind.GPU_FAULT,
         ) from None
+
+
+def memory_fault(index: int) -> str | None:
+    """What NVIDIA says calls for a reset or a repair, in words that follow "GPU N". None also if NVML cannot tell."""
+    import pynvml
+
+    faults = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+
+    def ask(query: Callable[[Any], T]) -> T | None:
+        try:
+            return query(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            if error.value in faults:
+                raise
+            return None
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        # Ampere and later remap rows of their memory; earlier GPUs retire pages.
+        _, _, is_pending, has_failed = ask(pynvml.nvmlDeviceGetRemappedRows) or (0, 0, 0, 0)
+        if has_failed:
+            return "has memory that could not be remapped"
+        if is_pending or ask(pynvml.nvmlDeviceGetRetiredPagesPendingStatus):
+            return "has faulty memory that stays in use until it is reset"
+        return None
+    except pynvml.NVMLError as error:
+        return f"cannot be used: {error} (NVML error {error.value})"
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def _read_gpu(nvml: Any, index: int) -> Gpu:

@@ -97,6 +97,9 @@ def _check_training(plan: LaunchPlan, findings: Findings) -> None:
         with findings.collecting():
             read_templates(job.model.chat_template)
     _check_data(job, findings)
+    if job.checkpoint.on_divergence == "rollback" and not job.checkpoint.save:
+        hint = "Leave save on, or pass --on_divergence stop."
+        findings.block(InputError("on_divergence rollback needs checkpoints, but save is off.", hint), certain=True)
     if plan.start:
         with findings.collecting():
             check_same_rows(job, plan.start)

@@ -1,7 +1,6 @@
 """Host lists: Slurm's bracket notation, and hostfiles."""
 
 import itertools
-import math
 import os
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from launcher.config.reader import read_text
 from launcher.errors import InputError, shorten
 
 MAX_HOSTS = 100_000
+LONGEST_NAME = 255
 # It cannot begin with a dash, so ssh never takes it for an option.
 HOST_NAME = r"([\w][\w.-]*@)?[\w:][\w.:%-]*"
 
@@ -36,11 +36,16 @@ def read_hosts(text: str) -> tuple[Slots, list[str]]:
 def parse_hostfile(content: str) -> Slots:
     """A host, or a list of hosts, on each line. Repeated names count once."""
     hosts: Slots = {}
+    count = 0
     for line in content.splitlines():
         line = line.partition("#")[0]
         if line.strip():
             slots = re.search(r"(?<![\w-])slots\s*=\s*([0-9]+)", line)
-            for host in expand_hosts(line.split()[0]):
+            listed = expand_hosts(line.split()[0])
+            count += len(listed)
+            if count > MAX_HOSTS:
+                raise _too_many(content)
+            for host in listed:
                 hosts.setdefault(host, int(slots[1]) if slots else None)
     return hosts
 
@@ -54,9 +59,15 @@ def expand_hosts(text: str) -> list[str]:
     for item in re.findall(r"(?:\[[^\]]*\]|[^,\s\[])+", text):
         # Plain text and the content of brackets take turns.
         parts = re.split(r"\[(.*?)\]", item)
-        choices = [_expand_ranges(part, text) if at % 2 else [part] for at, part in enumerate(parts)]
-        if len(hosts) + math.prod(map(len, choices)) > MAX_HOSTS:
-            raise _unreadable(text)
+        choices: list[list[str]] = []
+        count = 1
+        for at, part in enumerate(parts):
+            choices.append(_expand_ranges(part, text) if at % 2 else [part])
+            count *= len(choices[-1])
+            if len(hosts) + count > MAX_HOSTS:
+                raise _too_many(text)
+        if count * len(item) > MAX_HOSTS * LONGEST_NAME:
+            raise _too_many(text)
         hosts += map("".join, itertools.product(*choices))
     return hosts
 
@@ -69,10 +80,16 @@ def _expand_ranges(ranges: str, whole_list: str) -> list[str]:
         if not match:
             raise _unreadable(whole_list)
         first, last = int(match[1]), int(match[2] or match[1])
-        if not 0 <= last - first < MAX_HOSTS - len(numbers):
+        if last < first:
             raise _unreadable(whole_list)
+        if last - first >= MAX_HOSTS - len(numbers):
+            raise _too_many(whole_list)
         numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
     return numbers
+
+
+def _too_many(text: str) -> InputError:
+    return InputError(f"Cannot read the host list {shorten(text)}: it is of over {MAX_HOSTS:,} hosts.", "Name fewer.")
 
 
 def _unreadable(text: str) -> InputError:

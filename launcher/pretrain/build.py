@@ -30,6 +30,7 @@ from launcher.pretrain.distributed.context import DistributedContext, init_distr
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.parallelize import parallelize
 from launcher.pretrain.distributed.shared_data import prepare_shared_data
+from launcher.pretrain.divergence.guard import DivergenceGuard
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.initial_state import initial_state
 from launcher.pretrain.metrics.logger import MetricsLogger
@@ -95,14 +96,17 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         data = prepare_shared_data(data_config.unpacked(), launch.tokenizer, context)
 
     check_position(data, data_config)
-    state = initial_state(launch.start, job.schedule, launch.precision, keeps_position=data.keeps_position)
+    rows_per_step = launch.layout.global_batch_size
+    state = initial_state(
+        launch.start, job.schedule, launch.precision, rows_per_step, keeps_position=data.keeps_position
+    )
     optimizer = build_optimizer(hf_model, job.optimizer, recipe_for(launch.spec), state)
     if launch.start.checkpoint:
         optimizer_state = optimizer.state_dict() if launch.start.keeps_optimizer else {}
         load_checkpoint(launch.start.checkpoint, stored_tensors(hf_model), optimizer_state, job.model.strict_state_dict)
     _wrap_blocks(hf_model, job.parallel, launch.precision)
 
-    length = RunLength.of(job.batch, data.train.length, launch.layout.global_batch_size, state)
+    length = RunLength.of(job.batch, data.train.length, rows_per_step, state)
     peak_lr = _peak_lr(launch, data)
     _describe_start(launch, data)
     metrics = MetricsLogger(
@@ -115,16 +119,19 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         total_steps=length.expected_steps,
     )
     evaluator = Evaluator(objective, data.evaluation, launch.layout.batch_size, job.data) if data.evaluation else None
+    dataloader = DataLoader(data.train, objective.collator, launch.layout, job.data)
+    checkpointer = _build_checkpointer(launch, model, optimizer, data, peak_lr, metrics)
     return Trainer(
         model=model,
         objective=objective,
-        dataloader=DataLoader(data.train, objective.collator, launch.layout, job.data),
+        dataloader=dataloader,
         optimizer=optimizer,
         lr_schedule=LRSchedule(job.schedule, peak_lr, length.schedule_steps, rewarm_from=state.schedule_start),
         scaler=LossScaler(state, launch.precision),
         metrics=metrics,
         evaluator=evaluator,
-        checkpointer=_build_checkpointer(launch, model, optimizer, data, peak_lr, metrics),
+        checkpointer=checkpointer,
+        guard=DivergenceGuard(job.checkpoint.on_divergence, state, objective, dataloader, checkpointer, metrics),
         state=state,
         length=length,
         settings=job.optimizer,
@@ -294,6 +301,7 @@ def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
         data=data.fingerprint,
         data_rules=data.rules,
         mixture=data.train.state,
+        row_indexes=tuple(os.path.relpath(prefix, launch.job.paths.save) for prefix in data.row_indexes),
         precision=launch.precision,
         lr=peak_lr,
         world_size=launch.context.world_size,
@@ -307,9 +315,14 @@ def _build_checkpointer(
     folder = _checkpoint_folder(launch.job)
     if not folder:
         return None
-    earlier = launch.start.checkpoint.path if launch.start.checkpoint else None
     hf_files = functools.partial(
-        make_hf_files, model.hf_model, launch.spec.name, launch.tokenizer, launch.precision, data.end_ids, earlier
+        make_hf_files,
+        model.hf_model,
+        launch.spec.name,
+        launch.tokenizer,
+        launch.precision,
+        data.end_ids,
+        launch.start.checkpoint,
     )
     return Checkpointer(
         folder,
@@ -320,5 +333,5 @@ def _build_checkpointer(
         precision=launch.precision,
         start=launch.start,
         manifest=_manifest(launch, data, peak_lr),
-        on_saved=metrics.log_event,
+        log_event=metrics.log_event,
     )

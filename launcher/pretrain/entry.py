@@ -7,12 +7,16 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
-from launcher import console, progress
+from launcher import console, progress, retry
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import LaunchError
 from launcher.process import die_with_parent
 from launcher.runs.events import Diagnosis
+from launcher.runs.faults import FAULT_VARIABLE
+from launcher.runs.paths import RunPaths
+from launcher.runs.weather import Weather
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,8 @@ def main(args: list[str]) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if args and not args[0].startswith("-"):
         return reporting_errors(lambda: _run_tool(args))
-    return reporting_errors(lambda: _train(args))
+    with retry.patiently():
+        return reporting_errors(lambda: _train(args))
 
 
 def reporting_errors(work: Callable[[], None]) -> int:
@@ -53,6 +58,8 @@ def _train(args: list[str]) -> None:
     die_with_parent()
     progress.report(phase=progress.STARTING)
     job = parse_trainer_args(args)
+    if FAULT_VARIABLE in os.environ:
+        Weather(Path(os.environ[FAULT_VARIABLE]), RunPaths.around(Path(job.paths.save)).work_dir).begin()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(job.paths.cache_dir, "compile")))
     # The imports make millions of objects that never die; collecting among them costs a tenth of the start.
     gc.disable()

@@ -11,7 +11,7 @@ from launcher.runs.resume import Start
 
 
 def initial_state(
-    start: Start, schedule: ScheduleSettings, precision: Precision, *, keeps_position: bool
+    start: Start, schedule: ScheduleSettings, precision: Precision, rows_per_step: int, *, keeps_position: bool
 ) -> TrainState:
     """Unless it `keeps_position`, the data begins at its first row."""
     stored = start.stored
@@ -29,4 +29,10 @@ def initial_state(
         state.loss_scale = initial_loss_scale(precision)
     if not keeps_position:
         state.rows = 0
+        state.passed_over = ()
+    if not keeps_position or stored.global_batch_size != rows_per_step:
+        state.recent = ()  # Those steps' rows can no longer be found.
+    if not (keeps_position and start.is_own):
+        state.spikes = tuple(spike for spike in state.spikes if start.is_own and spike.ended is not None)
+        state.rollbacks = 0
     return state

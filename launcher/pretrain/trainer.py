@@ -4,17 +4,19 @@ import contextlib
 import logging
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from launcher import progress
 from launcher.config.training import OptimizerSettings
+from launcher.data.cache.blocks import CacheError
 from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.checkpoint.checkpointer import Checkpointer
 from launcher.pretrain.dataloader import DataLoader
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.tensor_parallel import tp_share
+from launcher.pretrain.divergence.guard import DivergenceGuard, RollbackDue
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.metrics.logger import MetricsLogger, StepReport
 from launcher.pretrain.metrics.totals import Accumulator, PendingTotals, Totals
@@ -26,7 +28,7 @@ from launcher.pretrain.optim.lr_schedule import LRSchedule
 from launcher.pretrain.optim.scaler import LossScaler
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.seeding import seed_generators
-from launcher.runs.manifest import TrainState
+from launcher.runs.manifest import SeenStep, TrainState
 from launcher.runs.metrics import StepSkipped, TrainingStarted
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class SkippedStep:
     out_of_memory: bool
     """Otherwise its loss or its gradient was not finite."""
     stop_requested: bool
+    loss: float | None = None
 
     @property
     def reason(self) -> str:
@@ -58,6 +61,7 @@ class Trainer:
     metrics: MetricsLogger
     evaluator: Evaluator | None
     checkpointer: Checkpointer | None
+    guard: DivergenceGuard
     state: TrainState
     length: RunLength
     settings: OptimizerSettings
@@ -70,24 +74,42 @@ class Trainer:
 
     def train(self) -> None:
         """Trains to the run's end, or until it is asked to stop. Either way it saves."""
-        self._report_start()
         with contextlib.closing(self.metrics):
             try:
-                reached_end = self._train_loop()
+                self._report_start()
+                if self._train_with_rollbacks():
+                    self._finish()
+                else:
+                    self._stop()
+            except CacheError:
+                if self.checkpointer:  # The weights are unharmed, and the next start mends the cache.
+                    self.checkpointer.save(self.state, wait=True, is_checked=False)
+                raise
             except LaunchError:
                 if self.checkpointer:
                     self.checkpointer.wait()  # A save in the background is still good to resume from.
                 raise
-            if reached_end:
-                self._finish()
-            else:
-                self._stop()
+
+    def _train_with_rollbacks(self) -> bool:
+        while True:
+            try:
+                self.guard.begin()
+                reached_end = self._train_loop()
+                self.guard.look_ahead()
+                return reached_end
+            except RollbackDue:
+                self.guard.roll_back()
+                self.length = self.length.seen_from(self.state)
+                self.lr_schedule = replace(self.lr_schedule, total_steps=self.length.schedule_steps)
+                self.metrics.total_steps = self.length.expected_steps
+                self._skipped_in_a_row = 0
+                self._evaluated_step = None
 
     def _train_loop(self) -> bool:
         """Returns True at the run's end, and False if it was asked to stop before."""
         state = self.state
         began = time.perf_counter()
-        with contextlib.closing(self.dataloader.steps(first_row=state.rows)) as steps:
+        with contextlib.closing(self.dataloader.steps(state)) as steps:
             for batches in steps:
                 if self.length.is_reached(state):
                     break
@@ -96,12 +118,12 @@ class Trainer:
                 outcome = self._train_step(batches, lr)
                 seconds = time.perf_counter() - began
 
-                state.rows = self.length.next_row(state.rows)
+                first_row, state.rows = state.rows, self.length.next_row(state)
                 if isinstance(outcome, SkippedStep):
-                    self._count_skipped_step(outcome)
+                    self._count_skipped_step(outcome, first_row)
                 else:
                     report = StepReport(outcome, lr, self.scaler.scale, seconds=seconds, data_seconds=data_seconds)
-                    self._count_step(report)
+                    self._count_step(report, first_row)
 
                 if outcome.stop_requested and not self.length.is_reached(state):
                     return False
@@ -123,7 +145,7 @@ class Trainer:
                 return totals
             # If only fp16's gradients overflowed, the same rows go again at half the scale, so that none is lost.
             if not (math.isfinite(totals.loss) and self.scaler.back_off()):
-                return SkippedStep(out_of_memory=False, stop_requested=totals.stop_requested)
+                return SkippedStep(out_of_memory=False, stop_requested=totals.stop_requested, loss=totals.loss)
             progress.report(phase=progress.current_phase())
         self.model.abandon_step()
         return SkippedStep(out_of_memory=True, stop_requested=progress.stop_requested())
@@ -156,10 +178,10 @@ class Trainer:
         totals = accumulator.all_reduce(local_squared_grad_norm(self.optimizer.parameters.values(), context))
         grad_norm = totals.squared_grad_norm.sqrt() / loss_scale
         grad_scale = clip_divisor(grad_norm, self.settings.clip_grad) * loss_scale
-        self.optimizer.step(lr, grad_scale=grad_scale, found_inf=~grad_norm.isfinite())
+        self.optimizer.step(lr, grad_scale=grad_scale, found_inf=~grad_norm.isfinite() | totals.lacks_rows)
         return totals
 
-    def _count_step(self, report: StepReport) -> None:
+    def _count_step(self, report: StepReport, first_row: int) -> None:
         self.state.step += 1
         self.state.adam_step += 1
         self.state.tokens += report.totals.tokens
@@ -167,14 +189,18 @@ class Trainer:
         self.scaler.count_good_step()
         self.metrics.log_step(self.state, report)
         progress.report(self.state.step, loss=report.totals.loss, tokens_per_s=report.tokens_per_s)
+        seen = SeenStep(first_row, report.totals.loss, report.totals.targets, report.grad_norm)
+        self.guard.observe(self.state.step, seen)
 
-    def _count_skipped_step(self, skipped: SkippedStep) -> None:
+    def _count_skipped_step(self, skipped: SkippedStep, first_row: int) -> None:
         """Raises LaunchError after too many in a row, or if the data has ended and no step was ever taken."""
         state = self.state
         state.skipped += 1
         self._skipped_in_a_row += 1
         self.metrics.log_event(StepSkipped(step=state.step + 1, reason=skipped.reason))
         logger.warning(f"step {state.step + 1} {skipped.reason}, and was skipped ({state.skipped} so far).")
+        if skipped.loss is not None:
+            self.guard.observe(state.step + 1, SeenStep(first_row, skipped.loss, targets=0, grad_norm=math.nan))
 
         learnt_nothing = self.length.is_reached(state) and state.adam_step == 0
         if self._skipped_in_a_row < self.settings.max_skipped_updates and not learnt_nothing:
@@ -190,12 +216,15 @@ class Trainer:
         if self.checkpointer:
             self.checkpointer.raise_if_failed()
         self.metrics.log_parameters_if_due(step)
-        # Evaluation comes before the save, since a resume from this step would not repeat it.
-        if self.eval_iters and step % self.eval_iters == 0:
-            self._evaluate()
+        self._evaluate_if_due()
         if self.checkpointer and self.checkpointer.is_due(step):
+            self.guard.look_ahead()
             self.checkpointer.save(self.state)
         progress.report(phase=progress.TRAINING)
+
+    def _evaluate_if_due(self) -> None:
+        if self.eval_iters and self.state.step % self.eval_iters == 0:
+            self._evaluate()
 
     def _evaluate(self) -> None:
         if not self.evaluator or self._evaluated_step == self.state.step:
@@ -209,6 +238,7 @@ class Trainer:
     def _report_start(self) -> None:
         step = self.state.step
         total = self.length.expected_steps
+        logged_step, evaluated_step = self.metrics.logged_before()
         started = TrainingStarted(
             step=step,
             total=total,
@@ -216,16 +246,20 @@ class Trainer:
             global_batch_size=self.length.rows_per_step,
             world_size=self.model.context.world_size,
             precision=self.scaler.precision,
+            undone=max(0, logged_step - step),
         )
         self.metrics.log_event(started)
         if self.eval_iters and not self.evaluator:
             logger.warning("eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share).")
+        if step and step == logged_step and evaluated_step != step and not self.length.is_reached(self.state):
+            self._evaluate_if_due()  # The last attempt ended between its save and this.
         progress.report(step, progress.COMPILING, total=total)
         self.metrics.log_parameters(step)
 
     def _stop(self) -> None:
         if self.checkpointer:
             self.checkpointer.save(self.state, wait=True)
+        self._evaluate_if_due()  # After the save, which a time limit must not cut short.
         progress.report(phase=progress.DONE, stopped=True)
 
     def _finish(self) -> None:
@@ -238,6 +272,8 @@ class Trainer:
         if self.checkpointer:
             self.checkpointer.save(self.state, wait=True)
         self._evaluate()
+        if self.state.open_spike:
+            logger.warning(f"the run ends without having recovered: {self.state.open_spike.describe()}.")
         # Last of all, since it marks the run as finished.
         if self.checkpointer:
             self.checkpointer.export_final_model()

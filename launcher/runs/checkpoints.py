@@ -1,20 +1,25 @@
-"""Which checkpoints exist, which are whole, and how one becomes visible or goes away.
+"""Which checkpoints exist, which are whole, and how one becomes visible.
 
 Order comes from a sequence number that counts a run's saves, never from steps or file times: after a
 rollback the latest checkpoint has a lower step than older ones.
 """
 
+import contextlib
+import errno
 import itertools
 import os
 import shutil
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import InputError
-from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark
+from launcher.retry import retrying
+from launcher.runs.integrity import size_damage
+from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, FileChecksums
+from launcher.shared_fs import list_fresh
 
 UNFINISHED = ".unfinished-"
+TENSOR_FILE_ENDINGS = (".distcp", ".metadata")
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,18 @@ class Checkpoint:
         """Which starting point it descends from."""
         return self.manifest.history
 
+    @property
+    def tensor_files(self) -> FileChecksums:
+        return {name: one for name, one in self.manifest.files.items() if name.endswith(TENSOR_FILE_ENDINGS)}
+
+    @property
+    def side_files(self) -> FileChecksums:
+        """Its config and tokenizer, which can be made again."""
+        return {name: one for name, one in self.manifest.files.items() if not name.endswith(TENSOR_FILE_ENDINGS)}
+
     def damage(self) -> str | None:
-        """A quick look, by size. Loading checks the content too."""
-        for name, (size, _) in self.manifest.files.items():
-            try:
-                found = (self.path / name).stat().st_size
-            except OSError:
-                return f"{name} is missing"
-            if found != size:
-                return f"{name} has {found} bytes, not {size}"
-        return None
+        """A quick look at its tensors, by size. Loading checks the content too."""
+        return size_damage(self.path, self.tensor_files)
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
@@ -54,7 +61,15 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
 
 
 def step_folders(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.name.isdigit()] if os.path.isdir(folder) else []
+    try:
+        return [folder / name for name in retrying(lambda: list_fresh(folder), f"list {folder}") if name.isdecimal()]
+    except OSError:
+        return []
+
+
+def was_checkpoint(path: Path) -> bool:
+    """Whether a folder with no readable manifest holds the remains of one."""
+    return any(file.name.endswith((MANIFEST_NAME, *TENSOR_FILE_ENDINGS)) for file in path.glob("*"))
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
@@ -81,45 +96,48 @@ def find_checkpoint(folder: Path, step: int | None = None) -> Checkpoint:
     return chosen
 
 
-def size_and_checksum(path: Path) -> tuple[int, int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**23):
-            checksum = zlib.crc32(block, checksum)
-        return file.tell(), checksum
-
-
 def unfinished_folder(target: Path) -> Path:
-    """Where `target` is written until it is complete."""
-    return target.with_name(UNFINISHED + target.name)
+    """Where `target` is written until it is complete. Each has a name of its own, which no earlier writer can share."""
+    return target.with_name(f"{UNFINISHED}{target.name}-{os.urandom(4).hex()}")
 
 
 def remove_unfinished(folder: Path) -> None:
-    for path in folder.glob(UNFINISHED + "*"):
-        shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for path in folder.glob(UNFINISHED + "*"):
+            shutil.rmtree(path, ignore_errors=True)
 
 
-def commit(target: Path, manifest: CheckpointManifest | ExportMark) -> Path | None:
-    """Make the unfinished folder of `target` visible. Returns where a folder in the way went."""
-    name = EXPORT_MARK_NAME if isinstance(manifest, ExportMark) else MANIFEST_NAME
-    manifest.write(unfinished_folder(target) / name)
+def commit(unfinished: Path, target: Path, manifest: CheckpointManifest | ExportMark) -> Path | None:
+    """Give the folder its manifest and its name. Returns where a folder in the way went."""
+    manifest.write(unfinished / (EXPORT_MARK_NAME if isinstance(manifest, ExportMark) else MANIFEST_NAME))
+    action = f"save {target}"
+    retrying(lambda: _sync_folder(unfinished), action)
+    taken = retrying(lambda: os.listdir(target.parent), action)
     aside = None
-    if os.path.lexists(target):
-        names = (target.with_name(f"{target.name}.replaced-{n}") for n in itertools.count(1))
-        aside = target.rename(next(path for path in names if not os.path.lexists(path)))
-    unfinished_folder(target).rename(target)
+    if target.name in taken:
+        names = (f"{target.name}.replaced-{n}" for n in itertools.count(1))
+        aside = target.with_name(next(name for name in names if name not in taken))
+        _rename(target, aside, action)
+    _rename(unfinished, target, action)
     # The rename has to be on disk before an older checkpoint is pruned.
-    descriptor = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    retrying(lambda: _sync_folder(target.parent), action)
     return aside
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Keep the newest whole checkpoints of the current lineage. Other lineages are the user's to remove."""
-    checkpoints = list_checkpoints(folder)
-    own = [one for one in checkpoints if one.lineage == checkpoints[0].lineage and not one.damage()]
-    for checkpoint in own[keep:]:
-        shutil.rmtree(checkpoint.path.rename(unfinished_folder(checkpoint.path)), ignore_errors=True)
+def _rename(source: Path, target: Path, action: str) -> None:
+    try:
+        retrying(lambda: source.rename(target), action)
+    except FileNotFoundError:
+        if not target.exists():  # Otherwise a try that was reported as failed had worked, as happens on NFS.
+            raise
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from launcher import formats
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, FailureKind, LaunchError
+from launcher.retry import passing_cause
 from launcher.runs.paths import RunPaths
 from launcher.runs.stop import StopReason
+from launcher.shared_fs import age_of, fresh_stat
 from launcher.storage import RecordLine, read_lines, validate_line
 from launcher.strenum import StrEnum
 
@@ -56,6 +58,8 @@ class Diagnosis:
 
     @classmethod
     def of(cls, error: LaunchError) -> "Diagnosis":
+        if passing_cause(error):
+            return cls(FailureKind.STORAGE, error.message, "Resume once the file system works.")
         return cls(error.kind, error.message, error.hint, retry=error.retryable)
 
     def describe(self) -> str:
@@ -68,6 +72,16 @@ class Diagnosis:
         if self.hint:
             lines.append(f"  Try: {self.hint}")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Alert:
+    """Something that the user should hear of at once, though the attempt goes on."""
+
+    number: int
+    """Counts an attempt's alerts."""
+    step: int
+    diagnosis: Diagnosis
 
 
 class _Event(RecordLine):
@@ -103,6 +117,14 @@ class Ended(_Event):
     progress: int = 0
     """Grows whenever work has been kept, so that restarts without progress can be counted."""
     stop: Annotated[StopReason | None, BeforeValidator(lambda text: text or None)] = None
+    seconds: float | None = None
+    """How long the attempt lasted, by a clock that cannot be set."""
+    suspect: str | None = None
+    """The host that failed first, if the failure may be that host's fault."""
+    is_bad_host: bool = False
+    """Whether the suspect has a hardware fault, or has failed first too often."""
+    is_taken_out: bool = False
+    """Whether the run goes on without it."""
 
 
 RunEvent = Submitted | Started | Ended
@@ -123,9 +145,17 @@ def read_events(paths: RunPaths) -> list[RunEvent]:
 def events_size(paths: RunPaths) -> int:
     """Grows with every event: a cheap way to wait for the next."""
     try:
-        return paths.events.stat().st_size
+        return fresh_stat(paths.events).st_size
     except OSError:
         return 0
+
+
+def age_of_last_event(paths: RunPaths) -> float:
+    """In seconds, by the file system's clock. 0 where that cannot be told."""
+    try:
+        return max(0.0, age_of(paths.events) or 0.0)
+    except OSError:
+        return 0.0
 
 
 def exit_status(outcome: RunState, diagnosis: Diagnosis | None = None) -> int:

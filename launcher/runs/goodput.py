@@ -1,10 +1,10 @@
 """Where a run's time went."""
 
 import itertools
-import time
 
 from launcher.runs.events import Ended, NextAction, RunEvent, RunState, Started, Submitted
-from launcher.runs.metrics import EvalMetrics, Evaluated, Saved, StepMetrics, TrainerEvent, lines_that_hold
+from launcher.runs.history import StepHistory
+from launcher.runs.metrics import Evaluated, Saved, TrainerEvent
 from launcher.storage import Record
 
 
@@ -29,35 +29,38 @@ class TimeAccount(Record):
 
 
 def account_for_time(
-    events: list[RunEvent],
-    metrics: list[StepMetrics | EvalMetrics],
-    trainer_events: list[TrainerEvent],
-    state: RunState,
+    events: list[RunEvent], history: StepHistory, trainer_events: list[TrainerEvent], state: RunState, idle_s: float
 ) -> TimeAccount:
-    steps = [line for line in metrics if isinstance(line, StepMetrics)]
-    in_steps = sum(step.seconds for step in steps)
-    useful = sum(line.seconds for line in lines_that_hold(metrics) if isinstance(line, StepMetrics))
+    """`idle_s` is the age of the last event."""
+    in_steps = history.useful_s + history.repeated_s
     saving = sum(event.seconds for event in trainer_events if isinstance(event, Saved))
     evaluating = sum(event.seconds for event in trainer_events if isinstance(event, Evaluated))
 
     # Each event begins a span that lasts until the next. The last lasts until now, or until the last sign of life.
-    spans = [(event, following.time) for event, following in itertools.pairwise(events)]
+    spans = [(event, seconds_between(event, following)) for event, following in itertools.pairwise(events)]
     if events:
         last = events[-1]
         if state is (RunState.RUNNING if isinstance(last, Started) else RunState.QUEUED):
-            spans.append((last, time.time()))
-        elif isinstance(last, Started) and steps:
-            spans.append((last, max(last.time, steps[-1].time)))
-    running = sum(until - event.time for event, until in spans if isinstance(event, Started))
-    queued = sum(until - event.time for event, until in spans if begins_wait_in_queue(event))
+            spans.append((last, idle_s))
+        elif isinstance(last, Started) and history.steps:
+            spans.append((last, max(0.0, history.steps[-1].time - last.time)))
+    running = sum(seconds for event, seconds in spans if isinstance(event, Started))
+    queued = sum(seconds for event, seconds in spans if begins_wait_in_queue(event))
     return TimeAccount(
-        useful=useful,
-        repeated=in_steps - useful,
+        useful=history.useful_s,
+        repeated=history.repeated_s,
         saving=saving,
         evaluating=evaluating,
         starting=max(0.0, running - in_steps - saving - evaluating),
         queued=queued,
     )
+
+
+def seconds_between(event: RunEvent, following: RunEvent) -> float:
+    """An attempt is timed by its supervisor. A wait in the queue is as right as the two hosts' clocks agree."""
+    if isinstance(event, Started) and isinstance(following, Ended) and following.seconds is not None:
+        return following.seconds
+    return max(0.0, following.time - event.time)
 
 
 def begins_wait_in_queue(event: RunEvent) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import ConfigDict, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from launcher import formats
-from launcher.runs.events import Diagnosis
+from launcher.runs.events import Alert, Diagnosis
 from launcher.storage import RecordFile
 
 
@@ -39,3 +39,5 @@ class Heartbeat(RecordFile):
     """Whether the rank has agreed to stop before the end."""
     error: Annotated[Diagnosis | None, LENIENT] = None
     """The bundled entry point's own account of its failure."""
+    alerts: Annotated[list[Alert] | None, LENIENT] = None
+    """The bundled entry point's latest few."""

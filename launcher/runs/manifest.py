@@ -1,6 +1,9 @@
 """What a checkpoint and an export say about themselves. All of these field names are stored."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
 
 from launcher import formats
 from launcher.config.fields import SettingValue
@@ -13,6 +16,42 @@ EXPORT_MARK_NAME = "fmlaunch.json"
 
 FileChecksums = dict[str, tuple[int, int]]
 """Each file's size and CRC-32, by its name."""
+
+
+RowRange = tuple[int, int]
+"""The first row, and the one after the last."""
+
+
+@dataclass(frozen=True)
+class SeenStep:
+    """A recent step, as the watch for divergence remembers it."""
+
+    first_row: int
+    loss: float
+    targets: int
+    grad_norm: float
+
+
+@dataclass(frozen=True)
+class Spike:
+    step: int
+    """The first at which it showed."""
+    measure: Literal["loss", "grad_norm"]
+    value: float | None
+    """None if it was not finite."""
+    usual: float
+    """What the measure had been before."""
+    limit: float
+    """Below this, the measure counts as usual again."""
+    kept: int | None = None
+    """The step of the last checkpoint from before it."""
+    ended: int | None = None
+    """The step by which the run had recovered, or to which it was rolled back."""
+
+    def describe(self) -> str:
+        measure = "the loss" if self.measure == "loss" else "the gradient's norm"
+        value = "a non-finite value" if self.value is None else f"{self.value:.4g}"
+        return f"{measure} went from {self.usual:.4g} to {value} at step {self.step}"
 
 
 @dataclass
@@ -30,6 +69,21 @@ class TrainState:
     loss_scale: float = 1.0
     updates_at_scale: int = 0
     """Steps since the loss scale last changed."""
+    recent: tuple[SeenStep, ...] = ()
+    spikes: tuple[Spike, ...] = ()
+    """The latest few, in order."""
+    rollbacks: int = 0
+    """Since the run last got well past a spike."""
+    passed_over: tuple[RowRange, ...] = ()
+    """The rows that rollbacks have skipped, in order."""
+
+    def first_kept_row(self, row: int) -> int:
+        """`row`, or the next that is not passed over."""
+        return next((end for start, end in self.passed_over if start <= row < end), row)
+
+    @property
+    def open_spike(self) -> Spike | None:
+        return self.spikes[-1] if self.spikes and self.spikes[-1].ended is None else None
 
 
 class StartingPoint(Record):
@@ -73,6 +127,8 @@ class LaunchManifest(Record):
     """The version of `formats.DATA_RULES` by which those tokens were made."""
     mixture: MixtureState | None = None
     """Version 1 does not say."""
+    row_indexes: tuple[str, ...] = ()
+    """Its rows in the token cache, as paths from the folder of its run's checkpoints. Version 1 does not say."""
     precision: Precision
     lr: float
     """The peak rate, also where the setting is `auto`."""
@@ -96,6 +152,8 @@ class CheckpointManifest(LaunchManifest, RecordFile):
     sequence: int
     """Counts the run's saves. After a rollback the latest has a lower step than older ones."""
     files: FileChecksums
+    sound: bool = True
+    """Whether its weights were seen to give a usual loss. Version 1 never looked."""
 
 
 class ExportMark(RecordFile):
@@ -105,3 +163,5 @@ class ExportMark(RecordFile):
 
     step: int
     sequence: int
+    files: FileChecksums = Field(default_factory=dict)
+    """Version 1 does not say."""

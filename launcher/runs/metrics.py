@@ -1,12 +1,15 @@
 """What the bundled trainer logs about a run: metrics.jsonl, and its own events in trainer.jsonl."""
 
 import time
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from launcher import formats
 from launcher.config.training import Precision
+from launcher.runs.manifest import RowRange, Spike, StartingPoint
 from launcher.runs.paths import RunPaths
 from launcher.storage import JsonObject, RecordLine, read_lines, validate_line
 
@@ -62,6 +65,8 @@ class TrainingStarted(TrainerEvent):
     global_batch_size: int
     world_size: int
     precision: Precision
+    undone: int = 0
+    """The steps after `step` that an earlier attempt had made."""
 
 
 class Saved(TrainerEvent):
@@ -71,6 +76,37 @@ class Saved(TrainerEvent):
     """How long training waited for it."""
     final: bool = False
     """Whether it was the export to final/, rather than a checkpoint."""
+    in_background: bool = False
+    """If so, the checkpoint was not whole yet."""
+
+
+class Committed(TrainerEvent):
+    """A checkpoint has become whole. This is how a run knows that it has saved, once its checkpoints are gone."""
+
+    event: Literal["committed"] = "committed"
+    step: int
+    sequence: int
+    history: int
+    points: dict[str, StartingPoint]
+
+
+class Diverged(TrainerEvent):
+    event: Literal["diverged"] = "diverged"
+    spike: Spike
+
+
+class Recovered(TrainerEvent):
+    event: Literal["recovered"] = "recovered"
+    spike: Spike
+
+
+class RolledBack(TrainerEvent):
+    event: Literal["rolled_back"] = "rolled_back"
+    spike: Spike
+    rows: RowRange
+    """Those that are skipped."""
+    undone: int
+    """The steps that are made again."""
 
 
 class Evaluated(TrainerEvent):
@@ -103,8 +139,7 @@ class MemoryPeak(TrainerEvent):
 
 
 TRAINER_EVENT_TYPES: dict[str, type[TrainerEvent]] = {
-    kind.model_fields["event"].default: kind
-    for kind in (TrainingStarted, Saved, Evaluated, StepSkipped, SlowRank, MemoryPeak)
+    kind.model_fields["event"].default: kind for kind in TrainerEvent.__subclasses__()
 }
 
 
@@ -114,10 +149,13 @@ def read_trainer_events(paths: RunPaths) -> list[TrainerEvent]:
     return [event for event in events if event]
 
 
-def read_metrics(paths: RunPaths, last_bytes: int | None = None) -> list[StepMetrics | EvalMetrics]:
+def read_metrics(paths: RunPaths) -> list[StepMetrics | EvalMetrics]:
     """Every line, also those that a restart or a rollback has voided."""
-    parsed = map(_parse_metrics, read_lines(paths.metrics, formats.METRICS, last_bytes))
-    return [line for line in parsed if line]
+    return as_metrics(read_lines(paths.metrics, formats.METRICS))
+
+
+def as_metrics(lines: Iterable[JsonObject]) -> list[StepMetrics | EvalMetrics]:
+    return [line for line in map(_parse_metrics, lines) if line]
 
 
 def _parse_metrics(line: JsonObject) -> StepMetrics | EvalMetrics | None:
@@ -142,11 +180,11 @@ def kept_steps(paths: RunPaths) -> list[StepMetrics]:
     return [line for line in lines_that_hold(read_metrics(paths)) if isinstance(line, StepMetrics)]
 
 
-def latest_step(paths: RunPaths) -> StepMetrics | None:
-    lines = read_metrics(paths, LAST_STEP_BYTES)
+def latest_step(file: Path) -> StepMetrics | None:
+    lines = as_metrics(read_lines(file, formats.METRICS, LAST_STEP_BYTES))
     return next((line for line in reversed(lines) if isinstance(line, StepMetrics)), None)
 
 
-def latest_evaluation(paths: RunPaths) -> EvalMetrics | None:
-    lines = read_metrics(paths, LAST_EVALUATION_BYTES)
+def latest_evaluation(file: Path) -> EvalMetrics | None:
+    lines = as_metrics(line for line in read_lines(file, formats.METRICS, LAST_EVALUATION_BYTES) if "eval_loss" in line)
     return next((line for line in reversed(lines) if isinstance(line, EvalMetrics)), None)

@@ -28,6 +28,11 @@ class RunPaths:
         work_dir = os.path.expanduser(settings.entry.work_dir) or "."
         return cls(work_dir, settings.names.model_unique, settings.names.exp_group)
 
+    @classmethod
+    def around(cls, checkpoints: Path) -> "RunPaths":
+        """Of the run that has this folder of checkpoints, if a launch chose that folder."""
+        return cls(str(checkpoints.absolute().parent.parent), checkpoints.absolute().name)
+
     # The entry point gets these as text, in the wrapper's spelling.
     @property
     def save_arg(self) -> str:
@@ -108,7 +113,20 @@ class RunPaths:
         return self.control / "outcome"
 
     @property
-    def fault_request(self) -> Path:
+    def exclusion(self) -> Path:
+        """For the job's script: the hosts that a requeued job is to avoid, with commas."""
+        return self.control / "exclude"
+
+    @property
+    def reserve(self) -> Path:
+        return self.control / "reserve"
+
+    @property
+    def fault_schedule(self) -> Path:
+        return self.control / "faults.json"
+
+    @property
+    def dealt_fault(self) -> Path:
         return self.control / "fault.json"
 
     @property

@@ -1,5 +1,6 @@
 """What each launch leaves in the log folder: its settings, command, versions and git state; and its job's id."""
 
+import itertools
 import os
 import platform
 import socket
@@ -10,7 +11,7 @@ import launcher
 from launcher import formats
 from launcher.config.settings import ReportedValue, Settings, StoredSettings
 from launcher.errors import InputError
-from launcher.runs.metrics import TrainingStarted, read_trainer_events
+from launcher.runs.events import Ended, Started, read_events
 from launcher.runs.paths import RunPaths
 from launcher.storage import Record, RecordFile
 
@@ -114,11 +115,17 @@ def record_launch(paths: RunPaths, requested: Settings, plan: DryRun) -> None:
 
 def restore_record(paths: RunPaths) -> bool:
     """After a refusal: makes the last launch that trained the run's record again. Returns whether that changed it."""
-    starts = [event.time for event in read_trainer_events(paths) if isinstance(event, TrainingStarted)]
-    if not starts:
+    events = read_events(paths)
+    trained = [
+        start
+        for start, end in itertools.pairwise(events)
+        if isinstance(start, Started) and isinstance(end, Ended) and end.step
+    ]
+    if not trained:
         return False
+    # Node 0 records each launch just before it starts, so both times are from one clock.
     launches = map(RunRecord.read, paths.launches.glob("*.json"))
-    earlier = [launch for launch in launches if launch and launch.time <= starts[-1]]
+    earlier = [one for one in launches if one and one.host == trained[-1].host and one.time <= trained[-1].time]
     record = max(earlier, key=lambda launch: launch.time, default=None)
     if not record or record == RunRecord.read(paths.record):
         return False

@@ -11,10 +11,12 @@ from launcher.config.parallel import StoredBatch
 from launcher.config.settings import JOB_SPECS
 from launcher.config.training import CheckpointSettings
 from launcher.config.values import as_text
-from launcher.errors import InputError
-from launcher.runs.checkpoints import Checkpoint, list_checkpoints, read_checkpoint, step_folders
-from launcher.runs.manifest import EXPORT_MARK_NAME, CheckpointManifest, ExportMark, StartingPoint
-from launcher.runs.paths import FINAL
+from launcher.errors import FailureKind, InputError
+from launcher.runs.checkpoints import Checkpoint, list_checkpoints, read_checkpoint, step_folders, was_checkpoint
+from launcher.runs.integrity import size_damage
+from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, StartingPoint
+from launcher.runs.metrics import Committed, Saved, read_trainer_events
+from launcher.runs.paths import FINAL, RunPaths
 
 DamageCheck = Callable[[Checkpoint], str | None]
 """Says what is wrong with a checkpoint, if anything."""
@@ -79,35 +81,69 @@ def choose_start(
     """`folder` holds the run's own checkpoints, if it saves any. Raises InputError for an unusable starting point."""
     given = _given_points(settings, pretrained_model)
     checkpoints = list_checkpoints(folder) if folder else []
-    notes = [_not_ours(path) for path in step_folders(folder) if not read_checkpoint(path)] if folder else []
-    if not checkpoints:
+    known = {checkpoint.path for checkpoint in checkpoints}
+    others = [path for path in step_folders(folder) if path not in known] if folder else []
+    notes = [_not_usable(path) for path in others]
+    last = _last_save(folder, checkpoints, others, given) if folder else None
+    if not last:
         return _from_points(settings, pretrained_model, given, damage, Start(1, given, notes=_first(notes)))
 
-    latest = checkpoints[0].manifest
-    new = {
-        key: point for key, point in given.items() if key not in latest.points or not point.is_same(latest.points[key])
-    }
+    new = {key: point for key, point in given.items() if key not in last.points or not point.is_same(last.points[key])}
     if new:
-        start = Start(latest.history + 1, latest.points | new, notes=_first(notes))
+        start = Start(last.history + 1, last.points | new, notes=_first(notes))
         return _from_points(settings, pretrained_model, new, damage, start)
 
-    start = Start(latest.history, latest.points)
+    if last.step and folder and folder / str(last.step) not in (*known, *others):
+        notes.append(f"Step {last.step} was saved, but is gone.")
     for checkpoint in checkpoints:
-        if checkpoint.lineage != start.lineage:
+        if checkpoint.lineage != last.history:
             continue
         problem = damage(checkpoint)
         if not problem:
             applied = [f"{key} was applied once; the run's own latest save wins." for key in given]
-            return replace(_with_whole_state(start, checkpoint), is_own=True, notes=(*_first(notes), *applied))
+            start = Start(last.history, last.points, is_own=True, notes=(*_first(notes), *applied))
+            return _with_whole_state(start, checkpoint)
         notes.insert(0, f"Step {checkpoint.step} is damaged and passed over: {problem}.")
-    return _from_points(settings, pretrained_model, given, damage, replace(start, notes=_first(notes)))
+    anew = "choose another --model_unique" if settings.resume == "never" else "pass --resume never"
+    raise InputError(
+        " ".join([f"This run has saved, but {folder} has no checkpoint that it can go on from.", *_first(notes)]),
+        f"Restore one, or name one with --resume PATH. To start anew, {anew}.",
+        FailureKind.DAMAGE,
+    )
+
+
+def _last_save(folder: Path, checkpoints: list[Checkpoint], others: list[Path], given: Points) -> Committed | None:
+    """None only if there is no sign that the run has ever saved."""
+    events = read_trainer_events(RunPaths.around(folder))
+    saves = [event for event in events if isinstance(event, Committed)]
+    saves += [committed(checkpoint.manifest) for checkpoint in checkpoints[:1]]
+    if saves:
+        return max(saves, key=lambda save: save.sequence)
+    # Version 0.1.0 did not log what a save descended from.
+    logged = [event.step for event in events if isinstance(event, Saved) and not event.in_background]
+    if logged or any(map(was_checkpoint, others)):
+        applied = {key: point for key, point in given.items() if key != "resume"}
+        return Committed(step=logged[-1] if logged else 0, sequence=0, history=1, points=applied)
+    return None
+
+
+def committed(manifest: CheckpointManifest) -> Committed:
+    return Committed(step=manifest.step, sequence=manifest.sequence, history=manifest.history, points=manifest.points)
+
+
+def count_saves(folder: Path) -> int:
+    """The highest sequence number that the run has given out, also to a checkpoint that is damaged or gone."""
+    last = _last_save(folder, list_checkpoints(folder), [], {})
+    return last.sequence if last else 0
 
 
 def _first(notes: list[str]) -> tuple[str, ...]:
     return tuple(notes[:NOTES_SHOWN])
 
 
-def _not_ours(path: Path) -> str:
+def _not_usable(path: Path) -> str:
+    if (path / MANIFEST_NAME).exists():
+        return f"Step {path.name} is damaged and passed over: {MANIFEST_NAME} is garbled."
     if any(path.glob("*.pt")):
         return f"{path} is from the old trainer; --resume_ckpt {path.name} would start from its weights."
     return f"Step {path.name} is incomplete and passed over: it has no checkpoint.json."
@@ -187,17 +223,23 @@ def _check_exists(key: str, name: str) -> None:
 def _named_checkpoint(key: str, name: str, damage: DamageCheck) -> Checkpoint | None:
     checkpoint = read_checkpoint(Path(name))
     problem = damage(checkpoint) if checkpoint else None
+    if not checkpoint and Path(name, MANIFEST_NAME).is_file() and Path(name, ".metadata").exists():
+        problem = f"{MANIFEST_NAME} is garbled"
     if problem:
         raise InputError(f"{key} {name} is damaged: {problem}.", "Choose another step.")
     return checkpoint
 
 
 def has_final_model(start: Start) -> bool:
-    """Whether `final/` was made from the very checkpoint that the launch would resume."""
+    """Whether `final/` was made from the very checkpoint that the launch would resume, and still has its weights."""
     if not (start.is_own and start.checkpoint):
         return False
-    mark = ExportMark.read(start.checkpoint.path.parent / FINAL / EXPORT_MARK_NAME)
-    return mark is not None and mark.sequence == start.checkpoint.sequence
+    final = start.checkpoint.path.parent / FINAL
+    mark = ExportMark.read(final / EXPORT_MARK_NAME)
+    if mark is None or mark.sequence != start.checkpoint.sequence:
+        return False
+    # People edit its configs on purpose.
+    return not size_damage(final, {name: one for name, one in mark.files.items() if name.endswith(".safetensors")})
 
 
 def is_finished(job: TrainJob, start: Start) -> bool:

@@ -6,7 +6,10 @@ import os
 import signal
 from collections.abc import Iterator
 
+from launcher.retry import StorageError, retrying
+from launcher.runs.control import ControlListing
 from launcher.runs.paths import RunPaths
+from launcher.shared_fs import open_fresh
 from launcher.storage import write_text
 from launcher.strenum import StrEnum
 
@@ -38,7 +41,13 @@ SIGNAL_REASONS: dict[int, StopReason] = {
 
 def request_stop(paths: RunPaths, reason: StopReason) -> None:
     # The random word tells a new request from an old one with the same reason.
-    write_text(paths.stop_request, f"{reason} {os.urandom(4).hex()}\n", durable=False)
+    request = f"{reason} {os.urandom(4).hex()}\n"
+    try:
+        write_text(paths.stop_request, request, durable=False)
+    except OSError:
+        with contextlib.suppress(OSError):
+            paths.reserve.unlink()  # A full disk must not keep a run from being stopped.
+        retrying(lambda: write_text(paths.stop_request, request, durable=False), f"write {paths.stop_request}")
 
 
 def requested_reason(paths: RunPaths) -> StopReason | None:
@@ -48,7 +57,8 @@ def requested_reason(paths: RunPaths) -> StopReason | None:
 
 def _read_request(paths: RunPaths) -> str:
     try:
-        return paths.stop_request.read_text(errors="replace")
+        with open_fresh(paths.stop_request) as file:
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 
@@ -66,7 +76,9 @@ class StopMonitor:
     def __init__(self, paths: RunPaths | None, file_is_fresh: bool = False) -> None:
         """Unless the job's script has just cleared it, a stop file that is already there is an old one."""
         self.paths = paths
+        self.listing = ControlListing(paths.control) if paths else None
         self.reason: StopReason | None = None
+        self._looks_seen = 0
         self._signalled: list[StopReason] = []
         self._seen_request = _read_request(paths) if paths and not file_is_fresh else ""
 
@@ -87,21 +99,38 @@ class StopMonitor:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def poll(self) -> StopReason | None:
-        """The reason to stop, if any. A signal is passed on to the other nodes through the file."""
+    def poll(self, now: bool = False) -> StopReason | None:
+        """The reason to stop, if any. A signal is passed on to the other nodes through the file.
+
+        The file is looked for every few seconds, and at once if `now`.
+        """
         before = self.reason
-        request = _read_request(self.paths) if self.paths else ""
-        if request != self._seen_request:
-            self._seen_request = request
-            self._adopt(_reason_in(request))
+        self._look_for_request(now or bool(self._signalled and not before))
         signalled = [StopReason.NOW] if self._signalled.count(StopReason.INT) > 1 else list(self._signalled)
         for reason in signalled:
             if self._adopt(reason) and self.paths:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, StorageError):
                     request_stop(self.paths, reason)
         if self.reason is StopReason.INT and before is None:
             logger.info("Saving and stopping. Press Ctrl-C again to end at once.")
         return self.reason
+
+    def _look_for_request(self, now: bool) -> None:
+        if not (self.paths and self.listing):
+            return
+        is_there = self.paths.stop_request.name in self.listing.names(now)
+        if is_there and self._looks_seen != self.listing.looks:
+            self._looks_seen = self.listing.looks
+            request = _read_request(self.paths)
+            if request != self._seen_request:
+                self._seen_request = request
+                self._adopt(_reason_in(request))
+
+    def remove_old_request(self) -> None:
+        """Or every node would read it again and again."""
+        if self.paths and self._seen_request and not self.poll(now=True):
+            with contextlib.suppress(OSError):
+                self.paths.stop_request.unlink()
 
     def _adopt(self, reason: StopReason | None) -> bool:
         is_more_final = FINALITY[reason] > FINALITY[self.reason]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from launcher.config.launching import SchedulerSettings
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.events import RunState
+from launcher.runs.events import NextAction, RunState
 from launcher.supervisor.hooks import JobEnd
 
 
@@ -52,6 +52,10 @@ class Scheduler(ABC):
     def is_being_preempted(self, job_id: str) -> bool:
         """On node 0, after a TERM: whether the job should put itself back in the queue."""
         return False
+
+    def replace_hosts(self, plan: LaunchPlan, job_id: str, hosts: list[str]) -> NextAction | None:
+        """On node 0: arranges for the job to go on without `hosts`, and says how. None if it cannot."""
+        return None
 
     def read_job_log(self, text: str) -> JobEnd:
         """On node 0: what this part of the job's log says about the end of the job's last life."""

@@ -1,5 +1,6 @@
 """Slurm."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
@@ -9,12 +10,14 @@ from pathlib import Path
 from launcher.errors import InputError, LaunchError
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.command import shell_line
+from launcher.launch.hostlist import expand_hosts
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.events import RunState
+from launcher.runs.events import NextAction, RunState
 from launcher.runs.ids import slug
 from launcher.schedulers.base import JobStatus
 from launcher.schedulers.batch import SCRIPT_SETTINGS, BatchScheduler, record_job_id, record_refusal, record_submission
 from launcher.schedulers.commands import call, job_id_in, without_parent_job
+from launcher.storage import write_text
 from launcher.supervisor.hooks import JobEnd
 from launcher.units import parse_time_limit
 
@@ -102,11 +105,33 @@ class Slurm(BatchScheduler):
         except LaunchError:  # A container may have no scontrol.
             return False
 
+    def replace_hosts(self, plan: LaunchPlan, job_id: str, hosts: list[str]) -> NextAction | None:
+        """Slurm changes a job's exclusions only while it waits, so the job's script does that after its requeue."""
+        excluded = expand_hosts(plan.scheduler.exclude) if plan.scheduler.exclude else []
+        with contextlib.suppress(LaunchError):  # A container may have no scontrol.
+            job = _fields(call(["scontrol", "--oneliner", "show", "job", job_id]))
+            partition = _fields(call(["scontrol", "--oneliner", "show", "partition", job["Partition"]]))
+            excluded = _hosts_in(job, "ExcNodeList")
+            left = set(_hosts_in(partition, "Nodes")) - {*excluded, *hosts}
+            if len(left) < plan.topology.nnodes or set(hosts) & set(_hosts_in(job, "ReqNodeList")):
+                return None  # It would wait for ever.
+        write_text(plan.paths.exclusion, ",".join(dict.fromkeys([*excluded, *hosts])), durable=False)
+        return NextAction.REQUEUE
+
     def read_job_log(self, text: str) -> JobEnd:
         lost = re.search(r"(?m)(?:Node failure on|srun: error:) ([\w.-]+)(?:$|: task \d+: Killed)", text)
         if lost:
             return JobEnd(lost_host=lost[1])
         return JobEnd(on_purpose=bool(re.search(r"DUE TO (PREEMPTION|JOB REQUEUE|TIME LIMIT)", text)))
+
+
+def _fields(line: str) -> dict[str, str]:
+    """Of a job or a partition, as scontrol shows it. A later match may stand in a comment or a path."""
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))
+
+
+def _hosts_in(fields: dict[str, str], key: str) -> list[str]:
+    return [] if fields.get(key, "(null)") == "(null)" else expand_hosts(fields[key])
 
 
 def _sbatch(plan: LaunchPlan, script: str, log: Path, *options: str) -> str:
@@ -154,7 +179,7 @@ def _submit_array(directives: tuple[str, ...], tasks: list[tuple[LaunchPlan, str
 def _check_partition_limits(plan: LaunchPlan) -> None:
     """sbatch accepts a job beyond these, even with --test-only, and it then waits for ever."""
     lines = call(["scontrol", "--oneliner", "--all", "show", "partition"]).splitlines()
-    partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if "PartitionName=" in line]
+    partitions = [_fields(line) for line in lines if "PartitionName=" in line]
     wanted = plan.scheduler.partition or os.environ.get("SBATCH_PARTITION")
     if wanted:
         chosen = [one for one in partitions if one["PartitionName"] in wanted.split(",")]

@@ -4,12 +4,14 @@ import logging
 import os
 import time
 
+from launcher import console, retry
 from launcher.errors import EXIT_STOPPED, FailureKind, LaunchError
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.frozen_job import FrozenJob
+from launcher.launch.hostlist import read_hosts
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.events import Diagnosis, Ended, RunState, exit_status
-from launcher.runs.lease import already_running, head_lease
+from launcher.runs.events import Diagnosis, Ended, NextAction, RunState, exit_status, read_events
+from launcher.runs.lease import Fence, LeaseLostError, already_running, head_lease
 from launcher.runs.notify import notify
 from launcher.runs.record import make_folders, record_launch
 from launcher.runs.stop import StopMonitor
@@ -17,6 +19,8 @@ from launcher.schedulers.direct import DirectScheduler, new_job_name
 from launcher.schedulers.rendering import NODE_TEMPLATE, render, template_variables
 from launcher.schedulers.ssh_hosts import healthy_hosts
 from launcher.schedulers.ssh_session import RemoteFmlaunch, SshSession, ssh_command
+from launcher.storage import read_range
+from launcher.supervisor.bad_hosts import taken_out
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +45,11 @@ class Ssh(DirectScheduler):
         }
         return render("ssh.sh.j2", variables)
 
+    def replace_hosts(self, plan: LaunchPlan, job_id: str, hosts: list[str]) -> NextAction | None:
+        """The head reads in the run's events which hosts are out, and starts the nodes again."""
+        listed, _ = read_hosts(plan.scheduler.hosts)
+        return NextAction.RESTART if len(set(listed) - set(hosts)) >= plan.topology.nnodes else None
+
     def run(self, plan: LaunchPlan) -> int:
         paths, script, name = plan.paths, self.script(plan), new_job_name()
         make_folders(paths)
@@ -53,8 +62,8 @@ class Ssh(DirectScheduler):
             record_launch(paths, plan.requested, plan.report(script))
             paths.stop_request.unlink(missing_ok=True)
             stop = StopMonitor(paths)
-            with stop.catching_signals():
-                return _Head(plan, job, name, stop).run()
+            with stop.catching_signals(), retry.patiently(), console.never_waiting(lambda: stop.poll() is not None):
+                return _Head(plan, job, name, stop, lease.fence).run()
         finally:
             lease.release()
 
@@ -66,16 +75,19 @@ def _node_script(plan: LaunchPlan) -> str:
 class _Head:
     """Does for nodes over SSH what the job's script does under a queue."""
 
-    def __init__(self, plan: LaunchPlan, job: FrozenJob, name: str, stop: StopMonitor) -> None:
+    def __init__(self, plan: LaunchPlan, job: FrozenJob, name: str, stop: StopMonitor, fence: Fence) -> None:
         self.plan = plan
         self.job = job
         self.name = name
         self.stop = stop
+        self.fence = fence
         self.remote = RemoteFmlaunch(plan.scheduler, _node_script(plan))
 
     def run(self) -> int:
         try:
             status = self._run_until_over()
+        except LeaseLostError:
+            raise
         except LaunchError as error:
             diagnosis = Diagnosis(FailureKind.NODE, error.message, error.hint, retry=False)
             logger.info(diagnosis.describe())
@@ -86,33 +98,37 @@ class _Head:
 
     def _run_until_over(self) -> int | None:
         """The exit status that node 0 has recorded. None if the run was stopped while no node could record that."""
-        hosts = healthy_hosts(self.remote, self.job, self.plan.topology, use_spares=False)
+        hosts = healthy_hosts(self.remote, self.job, self.plan.topology, use_spares=False, bad=[])
         while not self.stop.poll():
             self.plan.paths.outcome.unlink(missing_ok=True)
             first_to_end = self._run_nodes(hosts)
             outcome = self._read_outcome()
             if outcome.isdigit():
                 return int(outcome)
-            if self.stop.poll():
+            self.fence.check(now=True)
+            if self.stop.poll(now=True):
                 break
             if not outcome or not self.plan.recovery.max_restarts:
                 message = f"{first_to_end} was lost, or its fmlaunch ended without a word."
                 raise LaunchError(message, "See the lines above.")
-            logger.info(f"{first_to_end} was lost; checking the hosts.")
-            hosts = self._await_hosts() or hosts
+            bad = taken_out(read_events(self.plan.paths), self.name)
+            if not set(bad) & set(hosts):
+                logger.info(f"{first_to_end} was lost; checking the hosts.")
+            hosts = self._await_hosts(bad) or hosts
         return None
 
     def _record_end(self, ended: Ended) -> int:
+        self.fence.check(now=True)
         ended.append_to(self.plan.paths.events)
         notify(self.plan.recovery.on_event, self.plan.paths, ended)
         return exit_status(ended.outcome)
 
-    def _await_hosts(self) -> dict[str, str] | None:
+    def _await_hosts(self, bad: list[str]) -> dict[str, str] | None:
         """Until the lost host is back, or a spare can take its place. None if the run is stopped meanwhile."""
         deadline = time.monotonic() + min(HOST_RETURN_S, self.plan.recovery.start_timeout)
         while not self.stop.poll():
             try:
-                return healthy_hosts(self.remote, self.job, self.plan.topology, use_spares=True)
+                return healthy_hosts(self.remote, self.job, self.plan.topology, use_spares=True, bad=bad)
             except LaunchError:
                 if time.monotonic() > deadline:
                     raise
@@ -160,9 +176,4 @@ class _Head:
         return AFTER_LOSS_S if one_broke and not self._read_outcome().isdigit() else AFTER_END_S
 
     def _read_outcome(self) -> str:
-        path = self.plan.paths.outcome
-        try:
-            os.listdir(path.parent)  # Makes NFS look again.
-            return path.read_text().strip()
-        except OSError:
-            return ""
+        return read_range(self.plan.paths.outcome, 0, 100).decode(errors="replace").strip()

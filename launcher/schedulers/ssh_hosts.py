@@ -16,9 +16,11 @@ PARALLEL_PROBES = 64
 SSH_FAILED = 255
 
 
-def healthy_hosts(remote: RemoteFmlaunch, job: FrozenJob, topology: Topology, use_spares: bool) -> dict[str, str]:
+def healthy_hosts(
+    remote: RemoteFmlaunch, job: FrozenJob, topology: Topology, use_spares: bool, bad: list[str]
+) -> dict[str, str]:
     """The hosts to run on, each with its address. Raises an error that names every host that is unfit."""
-    hosts = list(topology.nodes.hosts)
+    hosts = [host for host in topology.nodes.hosts if host not in bad]
     if not use_spares:
         hosts = hosts[: topology.nnodes]
     with ThreadPoolExecutor(PARALLEL_PROBES) as pool:

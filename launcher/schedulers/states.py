@@ -1,14 +1,27 @@
 """The true state of runs, from their events, their locks and their schedulers."""
 
+import contextlib
+import glob
 import logging
+import os
 import signal
-import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from launcher.errors import EXIT_STOPPED, FailureKind, LaunchError
-from launcher.runs.events import Diagnosis, Ended, RunEvent, RunState, Submitted, read_events
+from launcher.runs.checkpoints import UNFINISHED
+from launcher.runs.events import (
+    Diagnosis,
+    Ended,
+    RunEvent,
+    RunState,
+    Started,
+    Submitted,
+    age_of_last_event,
+    events_size,
+    read_events,
+)
 from launcher.runs.goodput import begins_wait_in_queue
 from launcher.runs.lease import LeaseHolder, run_holder
 from launcher.runs.paths import RunPaths
@@ -17,11 +30,13 @@ from launcher.runs.stop import StopReason
 from launcher.runs.sweeps import is_waiting
 from launcher.schedulers.base import JobStatus
 from launcher.schedulers.registry import scheduler_named
+from launcher.storage import read_range
 
 logger = logging.getLogger(__name__)
 
 # How long after its event a submission may still be waiting for its job's id.
 SUBMITTING_S = 150
+UNREADABLE = "unreadable"
 STOPPED_STATUSES = (EXIT_STOPPED, 128 + signal.SIGUSR1, 128 + signal.SIGTERM)
 
 
@@ -40,6 +55,10 @@ class Evidence:
     script_status: int | None = None
     """With which the job's script has exited."""
     has_record: bool = True
+    idle_s: float = 0
+    """The age of the last event, where that is a wait for the queue."""
+    has_unfinished_save: bool = False
+    events_are_garbled: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,39 +79,66 @@ class ObservedRun:
 
 
 def observe_run(paths: RunPaths) -> ObservedRun:
-    return observe_runs([paths])[0]
+    """Raises LaunchError if its files cannot be read."""
+    return _observe([paths], lenient=False)[0]
 
 
 def observe_runs(runs: Sequence[RunPaths]) -> list[ObservedRun]:
+    """A run whose files cannot be read is marked, and hides no other."""
+    return _observe(runs, lenient=True)
+
+
+def unreadable_run(paths: RunPaths, error: LaunchError) -> ObservedRun:
+    diagnosis = Diagnosis(error.kind, error.message, error.hint, log=str(paths.logs))
+    return ObservedRun(paths, Evidence(events=[], has_record=False), RunState.LOST, UNREADABLE, diagnosis)
+
+
+def _observe(runs: Sequence[RunPaths], lenient: bool) -> list[ObservedRun]:
     """One query to each scheduler, and only about runs whose own record leaves doubt."""
+    observed: dict[RunPaths, ObservedRun] = {}
+
+    @contextlib.contextmanager
+    def reading(paths: RunPaths) -> Iterator[None]:
+        try:
+            yield
+        except LaunchError as error:
+            if not lenient:
+                raise
+            observed[paths] = unreadable_run(paths, error)
+
     records = []
     doubtful = defaultdict(list)
     for paths in runs:
-        events = read_events(paths)
-        submission = _current_submission(paths, events)
-        records.append((paths, submission))
-        end = _final_end(events)
-        # After a TERM, the scheduler may have requeued the job by itself.
-        if submission and (end is None or end.stop is StopReason.TERM):
-            doubtful[submission.scheduler].append(submission.job)
+        with reading(paths):
+            events = read_events(paths)
+            submission = _current_submission(paths, events)
+            end = _final_end(events)
+            records.append((paths, submission, end))
+            # After a TERM, the scheduler may have requeued the job by itself.
+            if submission and (end is None or end.stop is StopReason.TERM):
+                doubtful[submission.scheduler].append(submission.job)
     answers = {}
     for name, job_ids in doubtful.items():
         try:
             answers[name] = scheduler_named(name).job_statuses(job_ids)
         except LaunchError as error:
             logger.warning(f"{error.message} The state of {name} jobs is as they last recorded it.")
-    observed = []
-    for paths, submission in records:
+    for paths, submission, end in records:
         jobs = answers.get(submission.scheduler) if submission else None
-        observed.append(judge(paths, _gather_evidence(paths, submission, jobs)))
-    return observed
+        with reading(paths):
+            observed[paths] = judge(paths, _gather_evidence(paths, submission, jobs, watch=jobs is None and not end))
+    return [observed[paths] for paths in runs]
 
 
-def _gather_evidence(paths: RunPaths, submission: Submission | None, jobs: dict[str, JobStatus] | None) -> Evidence:
+def _gather_evidence(
+    paths: RunPaths, submission: Submission | None, jobs: dict[str, JobStatus] | None, watch: bool
+) -> Evidence:
+    """`watch` is for a run of which only its lock can tell whether it is alive."""
     # A run leaves these in this order, having taken the next. Read in the same order, it cannot slip through.
     waits_in_sweep = is_waiting(paths)
-    holder = run_holder(paths.control)
+    holder = run_holder(paths.control, watch)
     events = read_events(paths)
+    last = events[-1] if events else None
     return Evidence(
         events=events,
         submission=submission,
@@ -102,6 +148,9 @@ def _gather_evidence(paths: RunPaths, submission: Submission | None, jobs: dict[
         waits_in_sweep=waits_in_sweep,
         script_status=_script_status(paths) if submission else None,
         has_record=bool(events) or paths.record.exists(),
+        idle_s=age_of_last_event(paths) if last and begins_wait_in_queue(last) and not submission else 0,
+        has_unfinished_save=isinstance(last, Started) and bool(glob.glob(f"{UNFINISHED}*", root_dir=paths.checkpoints)),
+        events_are_garbled=not events and (events_size(paths) > 0 or os.path.exists(paths.metrics)),
     )
 
 
@@ -129,14 +178,24 @@ def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
 
     is_due = last is not None and begins_wait_in_queue(last)
     if last and is_due and not evidence.scheduler_answered:
-        is_being_submitted = time.time() - last.time < SUBMITTING_S
+        is_being_submitted = evidence.idle_s < SUBMITTING_S
         if evidence.submission or is_being_submitted:
             return result(RunState.QUEUED)
+    log = str(paths.job_log if evidence.submission else paths.logs)
+    hint = "`fmlaunch resume` goes on from its last checkpoint."
+    if evidence.events_are_garbled:
+        cause = f"{paths.events} is empty or garbled, so how the run ended is not known."
+        return result(RunState.LOST, UNREADABLE, Diagnosis(FailureKind.DAMAGE, cause, hint, log=log))
+    if is_due and isinstance(last, Ended) and last.outcome is RunState.FAILED:  # Its requeue has not happened.
+        return result(RunState.FAILED, diagnosis=last.diagnosis)
     was_not_requeued = is_due and isinstance(last, Ended)
     if was_not_requeued or evidence.script_status in STOPPED_STATUSES or (job and job.state is RunState.STOPPED):
+        if evidence.has_unfinished_save:
+            cause = "it was ended in the middle of a save."
+            hint += " To give a save more time before a time limit, raise --stop_grace."
+            return result(RunState.FAILED, job.detail if job else "", Diagnosis(FailureKind.SAVE, cause, hint, log=log))
         return result(RunState.STOPPED, job.detail if job else "")
 
-    log = str(paths.job_log if evidence.submission else paths.logs)
     how_script_ended = job.detail if job and evidence.script_status is None else evidence.script_status
     if isinstance(last, Submitted) and how_script_ended is not None:
         cause = f"its script ended ({how_script_ended}) before fmlaunch started."
@@ -144,7 +203,6 @@ def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
             RunState.FAILED, diagnosis=Diagnosis(FailureKind.SCRIPT, cause, "Check the setup lines.", log=log)
         )
     cause = f"it vanished without a word ({job.detail})." if job else "it vanished without a word."
-    hint = "`fmlaunch resume` goes on from its last checkpoint."
     return result(RunState.LOST, diagnosis=Diagnosis(FailureKind.LOST, cause, hint, log=log))
 
 
@@ -166,6 +224,6 @@ def _current_submission(paths: RunPaths, events: list[RunEvent]) -> Submission |
 
 def _script_status(paths: RunPaths) -> int | None:
     try:
-        return int(paths.script_exit.read_text())
-    except (OSError, ValueError):
+        return int(read_range(paths.script_exit, 0, 100))
+    except ValueError:
         return None

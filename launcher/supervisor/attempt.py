@@ -1,6 +1,5 @@
 """One life of torchrun on this node, watched until it ends."""
 
-import contextlib
 import math
 import re
 import signal
@@ -13,35 +12,49 @@ from pathlib import Path
 
 from launcher import progress
 from launcher.console import ProgressBar
+from launcher.errors import FailureKind, LaunchError
 from launcher.launch.plan import LaunchPlan
+from launcher.runs.control import Pacer
 from launcher.runs.events import Diagnosis
 from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.lease import Fence
+from launcher.runs.notify import notify_of_alert
 from launcher.runs.stop import StopMonitor, StopReason
 from launcher.supervisor.coordinator import AbortReason, NodeReport
 from launcher.supervisor.diagnosis import RankStack, main_thread_frames, read_failure
-from launcher.supervisor.faults import inject_fault
+from launcher.supervisor.faults import FaultDealer
+from launcher.supervisor.health import check_temporary_folder
 from launcher.supervisor.heartbeats import Heartbeats
 from launcher.supervisor.output import Output
 from launcher.supervisor.torchrun import Torchrun
 
 TICK_S = 0.1
-PUBLISH_S = 2
+# Seconds between two updates of progress.json: at first, and in the long run.
+FIRST_PUBLISH_S, PUBLISH_S = 1, 10
+PUBLISH_BURST = 4
 EXIT_STATUS_WAIT_S = 1
 FRAMES_KEPT = 6
+VAGUE = (FailureKind.KILLED, FailureKind.EXIT, FailureKind.DISK)
 NOTHING_TO_SAVE = {progress.STARTING, progress.PREPARING}
 FORWARDED_SIGNALS = {StopReason.USR1: signal.SIGUSR1, StopReason.INT: signal.SIGINT}
 TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (?P<status>-?\d+)\) local_rank: (?P<local_rank>\d+)")
 
 
-def run_attempt(plan: LaunchPlan, stop: StopMonitor, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
-    """Leaves no process behind. `abort_reason` says whether another node has ended the attempt."""
+def run_attempt(
+    plan: LaunchPlan, stop: StopMonitor, fence: Fence, abort_reason: Callable[[], AbortReason | None]
+) -> NodeReport:
+    """Leaves no process behind. `abort_reason` says whether another node has ended the attempt.
+
+    Raises LeaseLostError if another launch has taken the node over.
+    """
     # Heartbeats and raw output stay on the node, off the shared file system.
     with tempfile.TemporaryDirectory(prefix="fmlaunch-", ignore_cleanup_errors=True) as scratch:
-        return _Attempt(plan, Path(scratch)).watch(stop, abort_reason)
+        return _Attempt(plan, Path(scratch), fence).watch(stop, abort_reason)
 
 
 class _Attempt:
-    def __init__(self, plan: LaunchPlan, scratch: Path) -> None:
+    def __init__(self, plan: LaunchPlan, scratch: Path, fence: Fence) -> None:
+        self.fence = fence
         self.plan = plan
         self.scratch = scratch
         self.host = socket.gethostname()
@@ -54,40 +67,51 @@ class _Attempt:
         self.stop_deadline: float | None = None
         self.published_at = 0.0
         self.has_trained = False
-        self.torchrun = Torchrun(plan, scratch, self.output.torchrun_path, self.output.variables)
+        self.published: Heartbeat | None = None
+        self.publishing = Pacer(PUBLISH_S, PUBLISH_BURST)
+        self.alerts_passed_on = 0
+        self.faults = FaultDealer(plan, self.heartbeats) if plan.recovery.allow_faults else None
+        variables = self.output.variables | (fence.claim.variables if fence.claim else {})
+        variables |= self.faults.variables if self.faults else {}
+        self.torchrun = Torchrun(plan, scratch, self.output.torchrun_path, variables)
 
     def watch(self, stop: StopMonitor, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
         status = None
         try:
             while status is None and self._may_go_on(stop.poll(), abort_reason()):
                 status = self.torchrun.wait(TICK_S)
+            since_step = self.heartbeats.since_step()
         finally:
             self.torchrun.end()
-            self.heartbeats.refresh()
-            self.output.close()
-            self._show_progress(last=True)
             self.bar.close()
+            self.heartbeats.refresh()
+            has_lease = not self.fence.is_lost(now=True)
+            self.output.close(keeps_logs=has_lease)
+            if has_lease:
+                self._show_progress(last=True)
         beats = self.heartbeats.beats.values()
         # A script that never reports cannot say whether it stopped early, so having been told to counts.
         stopped = any(beat.stopped for beat in beats) if beats else self.stop_deadline is not None
         return NodeReport(
+            since_step=since_step,
             node=self.plan.topology.node_rank,
             host=self.host,
             clean=status == 0,
             stopped=stopped,
             step=max((beat.step for beat in beats), default=0),
-            failures=[] if status == 0 else self._failures(status),
+            failures=[] if status == 0 else self._with_true_cause(self._failures(status)),
             silence=self.silence,
             stacks=self.stacks,
         )
 
     def _may_go_on(self, stop: StopReason | None, abort: AbortReason | None) -> bool:
         """One look at the ranks."""
+        self.fence.check()
         self.output.pump()
         self.heartbeats.refresh()
         self._show_progress()
-        if self.plan.recovery.allow_faults:
-            inject_fault(self.plan.paths, self.plan.topology, self.heartbeats)
+        if self.faults:
+            self.faults.deal()
         self.failed_ranks = self.heartbeats.failed_ranks()
         if self.failed_ranks:
             self._await_exit_statuses()
@@ -109,7 +133,7 @@ class _Attempt:
             return False
         if self.stop_deadline is not None:
             return time.monotonic() < self.stop_deadline
-        (self.scratch / "stop").touch()
+        self.heartbeats.ask_to_stop()
         if reports:
             self.stop_deadline = math.inf  # They are watched for hangs, and may take as long as their save does.
             return True
@@ -134,8 +158,7 @@ class _Attempt:
     def _collect_stacks(self) -> None:
         for local_rank, dump in self.heartbeats.dump_stacks().items():
             rank, log = self._rank_of(local_rank), self._log_of(local_rank)
-            with contextlib.suppress(OSError), open(log, "a") as file:
-                file.write(f"No progress. Python stacks of rank {rank}:\n{dump or 'no answer'}\n")
+            self.output.add_to_log(local_rank, f"No progress. Python stacks of rank {rank}:\n{dump or 'no answer'}\n")
             self.stacks.append(RankStack(rank, self.host, log, main_thread_frames(dump)[:FRAMES_KEPT]))
 
     def _rank_of(self, local_rank: int) -> int:
@@ -155,7 +178,19 @@ class _Attempt:
         is_torchruns_own = status is not None and not statuses and not raised and (status > 128 or not failed)
         if status is not None and is_torchruns_own:
             return [self._torchrun_failure(status)]
-        return [self._rank_failure(local_rank, statuses.get(local_rank)) for local_rank in sorted(failed)]
+        in_order = self.heartbeats.last_heard_first(failed)
+        return [self._rank_failure(local_rank, statuses.get(local_rank)) for local_rank in in_order]
+
+    def _with_true_cause(self, failures: list[Diagnosis]) -> list[Diagnosis]:
+        """With no room in the temporary folder, a rank cannot say why it ends, nor even that it is alive."""
+        is_unexplained = bool(self.silence) or any(failure.kind in VAGUE for failure in failures)
+        try:
+            if is_unexplained:
+                check_temporary_folder()
+        except LaunchError as full:
+            self.silence = None
+            return [replace(Diagnosis.of(full), host=self.host)]
+        return failures
 
     def _rank_failure(self, local_rank: int, status: int | None) -> Diagnosis:
         beat = self.heartbeats.beats.get(local_rank)
@@ -184,14 +219,19 @@ class _Attempt:
             return
         if beat.phase == progress.TRAINING:
             self.has_trained = True
-        if beat.phase == progress.PREPARING:
+        if beat.phase == progress.PREPARING and not last:
             self.bar.show("preparing data", beat.prepared or 0, 1)
         elif not last:
             self.bar.show(beat.phase, beat.step, beat.total, _figures(beat))
-        if self.plan.topology.node_rank == 0 and (last or time.monotonic() - self.published_at > PUBLISH_S):
-            self.published_at = time.monotonic()
-            with contextlib.suppress(OSError):
-                beat.write(self.plan.paths.progress, durable=False)
+        for alert in beat.alerts or []:
+            if alert.number > self.alerts_passed_on:
+                self.alerts_passed_on = alert.number
+                notify_of_alert(self.plan.recovery.on_event, self.plan.paths, alert)
+        if self.plan.topology.node_rank == 0 and beat is not self.published:
+            is_due = time.monotonic() - self.published_at > FIRST_PUBLISH_S
+            if last or (is_due and self.publishing.allows()):
+                self.published, self.published_at = beat, time.monotonic()
+                beat.post(self.plan.paths.progress)
 
 
 def _figures(beat: Heartbeat) -> str:

@@ -2,29 +2,35 @@
 
 Node 0 leads. It announces each attempt on the board, gathers a report from every node, and gives one verdict, so
 that all nodes restart, stop or fail alike. torchrun cannot do this when the node with its store dies.
+
+Each announcement and each report is a file under a new name, which no cache can hold an older version of.
 """
 
 import contextlib
 import os
+import re
 import time
 from pathlib import Path
 
 from pydantic import Field
 
 from launcher import formats
+from launcher.retry import StorageError, retrying
+from launcher.runs.control import ControlListing, quick_poll_s
 from launcher.runs.events import Diagnosis
 from launcher.runs.lease import node_lease
 from launcher.runs.paths import RunPaths
-from launcher.storage import Record, RecordFile
+from launcher.storage import Record, RecordFile, write_json
 from launcher.strenum import StrEnum
 from launcher.supervisor.diagnosis import RankStack
 
-POLL_S = 0.1
 REPORT_WAIT_S = 15
-# NFS may show a new file a minute late.
 VERDICT_WAIT_S = 90
 # A node that has only just been started may not hold its lease yet.
 LEASE_GRACE_S = 1
+LEASE_LOOK_S = 2
+BOARD_NAME = re.compile(r"board-(\d+)-\w+\.json")
+ALARM = "alarm-"
 
 AttemptId = tuple[str, int]
 """The leader's name, and the number of its attempt."""
@@ -49,6 +55,9 @@ class NodeReport(Record):
     """The ranks ended early because they were asked to."""
     step: int = 0
     failures: list[Diagnosis] = Field(default_factory=list)
+    """The earliest first."""
+    since_step: float = 0
+    """Seconds from its last step to its end. Ranks step together, so this tells which node ended first."""
     silence: float | None = None
     """For how long its ranks were silent, if that is why it ended them."""
     stacks: list[RankStack] = Field(default_factory=list)
@@ -84,8 +93,15 @@ class PostedReport(RecordFile):
     report: NodeReport
 
 
-def _board_path(paths: RunPaths) -> Path:
-    return paths.control / "attempt.json"
+def _latest_board(names: frozenset[str]) -> tuple[int, str]:
+    """Its serial number, and its file's name."""
+    boards = ((int(match[1]), name) for name in names if (match := BOARD_NAME.fullmatch(name)))
+    return max(boards, default=(0, ""))
+
+
+def _alarm_name(attempt: AttemptId) -> str:
+    """Of an empty file, which says that the reports are worth a look."""
+    return f"{ALARM}{attempt[0]}-{attempt[1]}"
 
 
 def _reports_folder(paths: RunPaths) -> Path:
@@ -95,50 +111,69 @@ def _reports_folder(paths: RunPaths) -> Path:
 class Leader:
     """For each attempt: `open`, `abort_reason` while it runs, `gather`, `close`."""
 
-    def __init__(self, paths: RunPaths, nnodes: int) -> None:
+    def __init__(self, paths: RunPaths, nnodes: int, listing: ControlListing) -> None:
         self._paths = paths
         self._nnodes = nnodes
+        self._listing = listing
         self._board = Board(leader=os.urandom(6).hex(), number=0)
+        self._serial = _latest_board(listing.names(now=True))[0]
+        self._is_posted = True
         self._reports: dict[int, NodeReport] = {}
+        self._files_read: set[str] = set()
 
     def open(self) -> None:
-        self._reports = {}
-        folder = _reports_folder(self._paths)
-        folder.mkdir(exist_ok=True)
-        for path in folder.iterdir():
-            path.unlink(missing_ok=True)
+        self._reports, self._files_read = {}, set()
         self._announce(Board(leader=self._board.leader, number=self._board.number + 1, port=self._board.port))
 
     def abort_reason(self) -> AbortReason | None:
-        """Takes in new reports. After the first that is not clean, every node is told to end its part."""
-        if self._nnodes > 1:
-            folder = _reports_folder(self._paths)
-            taken = {f"{node}.json" for node in self._reports}
-            for name in set(os.listdir(folder)) - taken:
-                posted = None if name.startswith(".") else PostedReport.read(folder / name)
-                if posted and posted.attempt == self._board.attempt:
-                    self._take(posted.report)
+        """After the first report that is not clean, every node is told to end its part."""
+        if self._nnodes > 1 and _alarm_name(self._board.attempt) in self._listing.names():
+            self._take_reports()
+        self._post()
         return self._board.abort
 
     def gather(self, own: NodeReport, patience: float) -> list[NodeReport]:
         """All reports by node, but for those of nodes that stay silent. After a failure they get little time."""
         self._take(own)
-        began = time.monotonic()
-        deadline = began + patience
+        deadline = time.monotonic() + patience
+        look_at_leases = time.monotonic() + LEASE_GRACE_S
         while len(self._reports) < self._nnodes and time.monotonic() < deadline:
-            time.sleep(POLL_S)
-            if self.abort_reason():
+            time.sleep(quick_poll_s(1))
+            is_hopeless = False
+            if time.monotonic() > look_at_leases:
+                is_hopeless = not self._could_still_report()
+                look_at_leases = time.monotonic() + LEASE_LOOK_S
+            self._take_reports()
+            self._post()
+            if self._board.abort:
                 deadline = min(deadline, time.monotonic() + REPORT_WAIT_S)
-            if time.monotonic() - began > LEASE_GRACE_S and not self._could_still_report():
+            if is_hopeless:
                 break
         return [self._reports[node] for node in sorted(self._reports)]
 
     def close(self, verdict: Verdict) -> None:
         self._announce(self._board.model_copy(update={"verdict": verdict, "port": verdict.port}))
+        with contextlib.suppress(OSError, StorageError):  # The others then give up by themselves.
+            retrying(self._write_board, "tell the other nodes")
+        with contextlib.suppress(OSError):
+            for path in _reports_folder(self._paths).glob("*"):
+                path.unlink()
 
     def _could_still_report(self) -> bool:
-        missing = set(range(self._nnodes)) - self._reports.keys()
-        return any(node_lease(self._paths.control, node).holder() for node in missing)
+        missing = sorted(set(range(self._nnodes)) - self._reports.keys())
+        leases = [node_lease(self._paths.control, node) for node in missing]
+        # Watching takes a while, and one node is enough to show that old files mislead.
+        return any(lease.holder(watch=False) for lease in leases) or leases[0].holder() is not None
+
+    def _take_reports(self) -> None:
+        folder = _reports_folder(self._paths)
+        with contextlib.suppress(OSError):
+            for name in set(os.listdir(folder)) - self._files_read:
+                posted = None if name.startswith(".") else PostedReport.peek(folder / name)
+                if posted:
+                    self._files_read.add(name)
+                if posted and posted.attempt == self._board.attempt:
+                    self._take(posted.report)
 
     def _take(self, report: NodeReport) -> None:
         self._reports[report.node] = report
@@ -148,20 +183,42 @@ class Leader:
 
     def _announce(self, board: Board) -> None:
         self._board = board
-        if self._nnodes > 1:
-            with contextlib.suppress(OSError):  # On a full disk the others give up by themselves.
-                board.write(_board_path(self._paths), durable=False)
+        self._serial += 1
+        self._is_posted = self._nnodes == 1
+        self._post()
+
+    def _post(self) -> None:
+        """If that fails, the next look at the board tries again."""
+        with contextlib.suppress(OSError):
+            self._write_board()
+
+    def _write_board(self) -> None:
+        if self._is_posted:
+            return
+        name = f"board-{self._serial}-{self._board.leader}.json"
+        _reports_folder(self._paths).mkdir(exist_ok=True)
+        write_json(self._paths.control / name, self._board.to_json(), Board.FORMAT, durable=False)
+        self._is_posted = True
+        for other in self._listing.names(now=True) - {name, _alarm_name(self._board.attempt)}:
+            if BOARD_NAME.fullmatch(other) or other.startswith(ALARM):
+                (self._paths.control / other).unlink(missing_ok=True)
 
 
 class Follower:
     """For each attempt: `abort_reason` while it runs, `await_verdict`, and `open` for the next."""
 
-    def __init__(self, paths: RunPaths) -> None:
+    def __init__(self, paths: RunPaths, nnodes: int, listing: ControlListing, expects_leader: bool = False) -> None:
+        """`expects_leader` says that the nodes are known to share this folder."""
         self._paths = paths
+        self._nnodes = nnodes
+        self._listing = listing
+        self._expects_leader = expects_leader
         self._attempt: AttemptId | None = None
         self._verdict: Verdict | None = None
+        self._board_name = ""
+        self._board: Board | None = None
         # The board may still show the end of an earlier attempt, which is none of this node's business.
-        board = Board.read(_board_path(paths))
+        board = self._read_board(now=True)
         self._past_attempt = board.attempt if board and (board.abort or board.verdict) else None
 
     def open(self) -> None:
@@ -169,9 +226,9 @@ class Follower:
         self._attempt = None
         self._verdict = None
 
-    def abort_reason(self) -> AbortReason | None:
-        """Reads the board."""
-        board = Board.read(_board_path(self._paths))
+    def abort_reason(self, now: bool = False) -> AbortReason | None:
+        """Goes by the board of a few seconds ago, unless `now`."""
+        board = self._read_board(now)
         if not board or board.attempt == self._past_attempt:
             return None
         if self._attempt and self._attempt[0] == board.leader and self._attempt != board.attempt:
@@ -187,25 +244,40 @@ class Follower:
     def await_verdict(self, report: NodeReport, patience: float) -> Verdict | None:
         """Posts `report`. None if no leader shows up: it is dead, or the nodes do not share this folder."""
         began, posted_for = time.monotonic(), None
+        look_at_lease = began + max(LEASE_GRACE_S, 10 * quick_poll_s(self._nnodes))
         while True:
-            self.abort_reason()
+            self.abort_reason(now=True)
             if self._verdict:
                 return self._verdict
             if self._attempt is None:
                 # A clean part needs no verdict from a leader that it has never seen.
-                allowed = 0.0 if report.clean else REPORT_WAIT_S
+                allowed = 0.0 if report.clean else VERDICT_WAIT_S if self._expects_leader else REPORT_WAIT_S
             else:
                 allowed = patience if report.clean else VERDICT_WAIT_S
-                if posted_for != self._attempt:
+                if posted_for != self._attempt and self._post(PostedReport(attempt=self._attempt, report=report)):
                     posted_for = self._attempt
-                    self._post(PostedReport(attempt=self._attempt, report=report))
-                if not node_lease(self._paths.control, 0).holder():
-                    self.abort_reason()  # Its last act may have been the verdict.
-                    return self._verdict
+                if time.monotonic() > look_at_lease:
+                    look_at_lease = time.monotonic() + max(LEASE_LOOK_S, 10 * quick_poll_s(self._nnodes))
+                    if not node_lease(self._paths.control, 0).holder():
+                        self.abort_reason(now=True)  # Its last act may have been the verdict.
+                        return self._verdict
             if time.monotonic() - began >= allowed:
                 return None
-            time.sleep(POLL_S)
+            time.sleep(quick_poll_s(self._nnodes))
 
-    def _post(self, posted: PostedReport) -> None:
-        with contextlib.suppress(OSError):
-            posted.write(_reports_folder(self._paths) / f"{posted.report.node}.json", durable=False)
+    def _read_board(self, now: bool) -> Board | None:
+        _, name = _latest_board(self._listing.names(now))
+        if name and name != self._board_name and (board := Board.peek(self._paths.control / name)):
+            self._board_name, self._board = name, board
+        return self._board
+
+    def _post(self, posted: PostedReport) -> bool:
+        name = f"{posted.report.node}-{os.urandom(4).hex()}.json"
+        if not posted.post(_reports_folder(self._paths) / name):
+            return False
+        if not (posted.report.clean or (self._board and self._board.abort)):
+            try:
+                (self._paths.control / _alarm_name(posted.attempt)).touch()
+            except OSError:
+                return False
+        return True

@@ -39,6 +39,12 @@ KNOWN_CAUSES = [
         "Free some space, or set --save_total_limit; then resume.",
     ),
     KnownCause(
+        FailureKind.STORAGE,
+        r"Input/output error|Stale file handle|Transport endpoint is not connected: '",
+        "a read or a write failed.",
+        "Resume once the file system works.",
+    ),
+    KnownCause(
         FailureKind.PORT,
         r"EADDRINUSE|[Aa]ddress already in use",
         "the rendezvous port is in use.",
@@ -46,7 +52,8 @@ KNOWN_CAUSES = [
     ),
     KnownCause(
         FailureKind.GPU_FAULT,
-        r"uncorrectable ECC|CUDA error: (unspecified launch failure|unknown error)|fallen off the bus",
+        r"uncorrectable ECC|CUDA error: (unspecified launch failure|unknown error)|fallen off the bus"
+        r"|uncorrectable NVLink error|\bXid\b",
         "the GPU reported a hardware fault.",
         "If it recurs on this host, leave it out with --exclude.",
     ),
@@ -151,8 +158,11 @@ def _killed(status: int | None) -> Diagnosis:
 
 
 def blame(diagnoses: list[Diagnosis]) -> Diagnosis:
-    """One rank's death makes its peers fail too, with errors about the network; those come last."""
-    return min(diagnoses, key=lambda one: (one.kind is FailureKind.NETWORK, one.rank is None, one.retry, one.time))
+    """One rank's death makes its peers fail too, with errors about the network; those come last.
+
+    Among equals the first is taken. Their times are from different clocks, and say nothing.
+    """
+    return min(diagnoses, key=lambda one: (one.kind is FailureKind.NETWORK, one.rank is None, one.retry))
 
 
 def blame_hang(stacks: list[RankStack], silence: float) -> Diagnosis:

@@ -1,8 +1,9 @@
 """What this node's ranks last reported, and whether they have been silent for too long."""
 
 import contextlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,8 @@ SLOW_STEP_FACTOR = 3
 # The supervisor looks ten times a second. After a longer gap than this, it was itself not running.
 SUSPENDED_AFTER_S = 5
 STACK_DUMP_WAIT_S = 1
+BEAT_BYTES = 4096
+UNSENT_STOP = "stop.unsent"
 
 
 class Heartbeats:
@@ -31,6 +34,13 @@ class Heartbeats:
         self._clock = clock
         self._last_change = self._last_look = clock()
         self._longest_step = 0.0
+        self._last_step = self._last_change
+        self._heard_at: dict[int, float] = {}
+        # These take their room now. Should the disk fill up, a rank writes over its file, and a stop is a rename.
+        with contextlib.suppress(OSError):
+            (folder / UNSENT_STOP).touch()
+            for local_rank in range(ranks):
+                (folder / f"beat-{local_rank}").write_text(" " * BEAT_BYTES)
 
     def refresh(self) -> None:
         now = self._clock()
@@ -38,18 +48,37 @@ class Heartbeats:
             self._last_change = now  # The whole job was suspended, and this process with it.
         self._last_look = now
         for local_rank in range(self._ranks):
-            beat = Heartbeat.read(self._folder / f"beat-{local_rank}")
+            beat = Heartbeat.peek(self._folder / f"beat-{local_rank}")
             earlier = self.beats.get(local_rank)
             # Not by equality: a loss of NaN differs even from itself.
             if not beat or (earlier and beat.time == earlier.time):
                 continue
             if self.phases() == {progress.TRAINING}:
                 self._longest_step = max(self._longest_step, now - self._last_change)
+            if not earlier or beat.step != earlier.step:
+                self._last_step = now
             self.beats[local_rank] = beat
+            self._heard_at[local_rank] = now
             self._last_change = now
             if local_rank not in self.processes:
                 with contextlib.suppress(psutil.Error):
                     self.processes[local_rank] = psutil.Process(beat.pid)
+
+    def ask_to_stop(self) -> None:
+        with contextlib.suppress(OSError):
+            (self._folder / UNSENT_STOP).rename(self._folder / "stop")
+
+    def since_step(self) -> float:
+        return self._clock() - self._last_step
+
+    def last_heard_first(self, local_ranks: Iterable[int]) -> list[int]:
+        """In the order of their last reports. Within one look, their own times tell."""
+
+        def heard(local_rank: int) -> tuple[float, float, int]:
+            beat = self.beats.get(local_rank)
+            return self._heard_at.get(local_rank, math.inf), beat.time if beat else 0, local_rank
+
+        return sorted(local_ranks, key=heard)
 
     def phases(self) -> set[str]:
         return {beat.phase for beat in self.beats.values()}
@@ -93,7 +122,11 @@ class Heartbeats:
             with contextlib.suppress(psutil.Error):
                 self.processes[local_rank].send_signal(progress.STACK_SIGNAL)
         deadline = time.monotonic() + STACK_DUMP_WAIT_S
-        while time.monotonic() < deadline and not all(path.stat().st_size for path in files.values()):
+        while time.monotonic() < deadline and not all(map(_dump_in, files.values())):
             time.sleep(0.05)
         time.sleep(0.05)  # For the rest of a dump that has only begun.
-        return {local_rank: path.read_text(errors="replace") for local_rank, path in files.items()}
+        return {local_rank: _dump_in(path) for local_rank, path in files.items()}
+
+
+def _dump_in(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from launcher.launch.capabilities import Capabilities
+from launcher.launch.plan import LaunchPlan
+from launcher.runs.events import NextAction
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class SchedulerHooks(Protocol):
     def is_being_preempted(self, job_id: str) -> bool: ...
 
     def read_job_log(self, text: str) -> JobEnd: ...
+
+    def replace_hosts(self, plan: LaunchPlan, job_id: str, hosts: list[str]) -> NextAction | None: ...
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,39 @@ import socket
 import time
 from collections.abc import Callable
 
+from launcher import console, retry
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, FailureKind, InputError, LaunchError
 from launcher.hardware.network import free_port
 from launcher.launch.plan import LaunchPlan
+from launcher.retry import StorageError
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Started, Submitted, read_events
+from launcher.runs.events import (
+    Diagnosis,
+    Ended,
+    NextAction,
+    RunEvent,
+    RunState,
+    Started,
+    Submitted,
+    exit_status,
+    read_events,
+)
 from launcher.runs.heartbeat import Heartbeat
-from launcher.runs.lease import already_running, node_lease
+from launcher.runs.lease import Fence, already_running, node_lease
 from launcher.runs.notify import notify
 from launcher.runs.record import make_folders, record_launch, restore_record
 from launcher.runs.stop import StopMonitor, StopReason
+from launcher.runs.weather import Weather
 from launcher.storage import write_text
 from launcher.supervisor.addresses import settle_addresses
 from launcher.supervisor.attempt import run_attempt
+from launcher.supervisor.bad_hosts import HARDWARE_FAULTS, is_bad, suspect_of, taken_out
 from launcher.supervisor.coordinator import AbortReason, Follower, Leader, NodeReport, Verdict
 from launcher.supervisor.diagnosis import lost_node
+from launcher.supervisor.health import check_health
 from launcher.supervisor.hooks import JobContext
-from launcher.supervisor.restart import Decision, RestartPolicy, decide, has_made_progress, restarts_without_progress
+from launcher.supervisor.reserve import keep_reserve, release_reserve
+from launcher.supervisor.restart import RestartPolicy, decide, has_made_progress, restarts_without_progress
 
 logger = logging.getLogger(__name__)
 
@@ -38,25 +54,33 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
     """
     make_folders(plan.paths)
     lease = node_lease(plan.paths.control, plan.topology.node_rank)
-    if not lease.acquire(context.job, context.start):
-        raise already_running(plan.run_id, lease.holder())
     stop = StopMonitor(plan.paths, file_is_fresh=context.scripted)
-    try:
-        with stop.catching_signals():
-            unfit = None
+    with retry.patiently():
+        if not lease.acquire(context.job, context.start):
+            raise already_running(plan.run_id, lease.holder())
+        with stop.catching_signals(), console.never_waiting(gives_up=lambda: stop.poll() is not None):
             try:
-                check()
-                plan = settle_addresses(plan)
-            except LaunchError as problem:
-                unfit = problem
-            role = _LeadingNode if plan.topology.node_rank == 0 else _FollowingNode
-            return role(plan, context, stop, unfit).run()
-    finally:
-        lease.release()
+                unfit = None
+                try:
+                    check()
+                    plan = settle_addresses(plan)
+                    if plan.recovery.allow_faults:
+                        Weather(plan.paths.absolute().dealt_fault, plan.paths.work_dir).begin()
+                except LaunchError as problem:
+                    unfit = problem
+                role = _LeadingNode if plan.topology.node_rank == 0 else _FollowingNode
+                return role(plan, context, stop, lease.fence, unfit).run()
+            finally:
+                lease.release()
 
 
 class _Node:
-    def __init__(self, plan: LaunchPlan, context: JobContext, stop: StopMonitor, unfit: LaunchError | None) -> None:
+    def __init__(
+        self, plan: LaunchPlan, context: JobContext, stop: StopMonitor, fence: Fence, unfit: LaunchError | None
+    ) -> None:
+        assert stop.listing
+        self.listing = stop.listing
+        self.fence = fence
         self.plan = plan
         self.paths = plan.paths
         self.context = context
@@ -71,21 +95,35 @@ class _Node:
         )
 
     def attempt(self, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
-        if not self.unfit:
-            plan = self.plan
-            restarts_data = plan.entry_point.is_bundled and plan.job.checkpoint.restart_data
-            if restarts_data and has_made_progress(read_events(self.paths)):
-                plan = plan.without_restart_data()
-            return run_attempt(plan, self.stop, abort_reason)
+        unfit = self.unfit
+        try:
+            if not unfit:
+                check_health(self.plan)
+        except LaunchError as problem:
+            unfit = problem
+        if unfit:
+            return self._unfit_report(unfit)
+        plan = self.plan
+        restarts_data = plan.entry_point.is_bundled and plan.job.checkpoint.restart_data
+        if restarts_data and has_made_progress(read_events(self.paths)):
+            plan = plan.without_restart_data()
+        report = run_attempt(plan, self.stop, self.fence, abort_reason)
+        self.fence.check(now=True)
+        return report
+
+    def _unfit_report(self, unfit: LaunchError) -> NodeReport:
         host = socket.gethostname()
-        kind = FailureKind.INPUT if isinstance(self.unfit, InputError) else FailureKind.CHECK
-        failure = Diagnosis(kind, self.unfit.message, self.unfit.hint, host=host, retry=False)
+        if unfit.kind in HARDWARE_FAULTS or unfit.kind is FailureKind.DAMAGE or isinstance(unfit, StorageError):
+            kind = unfit.kind
+        else:
+            kind = FailureKind.INPUT if isinstance(unfit, InputError) else FailureKind.CHECK
+        failure = Diagnosis(kind, unfit.message, unfit.hint, host=host, retry=False)
         return NodeReport(node=self.plan.topology.node_rank, host=host, failures=[failure])
 
 
 class _FollowingNode(_Node):
     def run(self) -> int:
-        follower = Follower(self.paths)
+        follower = Follower(self.paths, self.plan.topology.nnodes, self.listing, expects_leader=self.context.scripted)
         while True:
             report = self.attempt(follower.abort_reason)
             verdict = follower.await_verdict(report, self.plan.recovery.save_timeout)
@@ -99,7 +137,7 @@ class _FollowingNode(_Node):
     def _end_alone(self, own: NodeReport) -> int:
         """With no leader to ask, this node answers only for itself."""
         others = [NodeReport(node=node, clean=True) for node in range(self.plan.topology.nnodes) if node != own.node]
-        decision = decide(self.policy, [own, *others], self.stop.poll(), restarts_used=0)
+        decision = decide(self.policy, [own, *others], self.stop.poll(now=True), restarts_used=0)
         if decision.diagnosis:
             logger.info(decision.diagnosis.describe())
         return decision.exit_status
@@ -110,39 +148,46 @@ class _LeadingNode(_Node):
 
     def run(self) -> int:
         nnodes = self.plan.topology.nnodes
-        leader = Leader(self.paths, nnodes)
+        leader = Leader(self.paths, nnodes, self.listing)
+        self.stop.remove_old_request()
         record_launch(self.paths, self.plan.requested, self.plan.report())
         self._tell_script(STILL_RUNNING)
-        decision = self._account_for_lost_attempt()
-        while decision is None or decision.next is NextAction.RESTART:
+        ended = self._account_for_lost_attempt()
+        while ended is None or (ended.next is NextAction.RESTART and not ended.is_taken_out):
             leader.open()
+            began = time.monotonic()
             started = Started(
                 job=self.context.job, host=socket.gethostname(), nnodes=nnodes, log_offset=self._job_log_size()
             )
             started.append_to(self.paths.events)
-            reports = leader.gather(self.attempt(leader.abort_reason), self.plan.recovery.save_timeout)
+            keep_reserve(self.paths)
+            own = self.attempt(leader.abort_reason)
+            release_reserve(self.paths)
+            reports = leader.gather(own, self.plan.recovery.save_timeout)
             # The TERM with which a scheduler ends the survivors of a lost node is no request to stop.
-            if self.context.scripted and len(reports) < nnodes and self.stop.poll() in (None, StopReason.TERM):
+            if self.context.scripted and len(reports) < nnodes and self.stop.poll(now=True) in (None, StopReason.TERM):
                 leader.close(Verdict(status=EXIT_FAILED))
                 return EXIT_FAILED  # Only the script can bring a node back. The next leader accounts for this.
-            decision = self._conclude(reports, time.time())
-            if decision.next is NextAction.RESTART:
-                if decision.diagnosis and decision.diagnosis.kind is FailureKind.PORT:
+            ended = self._conclude(reports, time.time(), seconds=time.monotonic() - began)
+            if ended.next is NextAction.RESTART and not ended.is_taken_out:
+                if ended.diagnosis and ended.diagnosis.kind is FailureKind.PORT:
                     self.plan = self.plan.meeting_at(port=free_port())
                 leader.close(Verdict(status=None, port=self.plan.topology.rendezvous.port))
-        self._tell_script(str(decision.next or decision.exit_status))
-        leader.close(Verdict(status=decision.exit_status))
-        return decision.exit_status
+        status = exit_status(ended.outcome, ended.diagnosis)
+        # A restart on other hosts is for the script or the head to make, as after a lost node.
+        self._tell_script(STILL_RUNNING if ended.next is NextAction.RESTART else str(ended.next or status))
+        leader.close(Verdict(status=status))
+        return status
 
-    def _conclude(self, reports: list[NodeReport], ended_at: float) -> Decision:
+    def _conclude(self, reports: list[NodeReport], ended_at: float, seconds: float | None = None) -> Ended:
         """Decides what follows the attempt, and records and announces that."""
-        job, events, stop = self.context.job, read_events(self.paths), self.stop.poll()
+        job, events, stop = self.context.job, read_events(self.paths), self.stop.poll(now=True)
         if stop is StopReason.TERM and self.context.can_requeue and self.context.scheduler.is_being_preempted(job):
             stop = StopReason.USR1
         step = max(report.step for report in reports)
-        progress = self._progress(step, events)
+        progress, saved_step = self._progress(step, events)
         restarts_used = restarts_without_progress(events, job, progress)
-        decision = decide(self.policy, reports, stop, restarts_used)
+        decision = decide(self.policy, reports, stop, restarts_used, saved_step)
         ended = Ended(
             time=ended_at,
             outcome=decision.outcome,
@@ -152,33 +197,70 @@ class _LeadingNode(_Node):
             job=job,
             progress=progress,
             stop=stop,
+            seconds=seconds,
         )
-        # A forgotten flag must not become what `resume` and `eval` go by.
-        restored = decision.exit_status == EXIT_BAD_INPUT and restore_record(self.paths)
-        with contextlib.suppress(OSError):  # A full disk must not hide the diagnosis that says so.
+        self.fence.check(now=True)
+        may_move = not stop and restarts_used < self.policy.max_restarts
+        ended = self._with_host_judged(ended, reports, events, may_move)
+        restored = False
+        try:
+            # A forgotten flag must not become what `resume` and `eval` go by.
+            restored = decision.exit_status == EXIT_BAD_INPUT and restore_record(self.paths)
             ended.append_to(self.paths.events)
-        if decision.diagnosis:
-            logger.info(decision.diagnosis.describe())
+        except (OSError, StorageError) as error:  # That must not hide the diagnosis, which may say why.
+            logger.warning(f"the attempt's end is not recorded: {error}")
+        if ended.diagnosis:
+            logger.info(ended.diagnosis.describe())
         if restored:
             logger.info("The run keeps the settings that it last trained with.")
-        if decision.next is NextAction.RESTART:
+        if ended.is_taken_out:
+            logger.info(f"Going on without {ended.suspect}.")
+        elif ended.next is NextAction.RESTART:
             logger.info(f"Restarting ({restarts_used + 1} of {self.policy.max_restarts} without progress).")
         notify(self.plan.recovery.on_event, self.paths, ended)
-        return decision
+        return ended
 
-    def _progress(self, step: int, events: list[RunEvent]) -> int:
-        """Grows when work has been kept: the latest save, or the furthest step that another script has reported."""
-        if self.plan.entry_point.is_bundled:
-            return max((checkpoint.sequence for checkpoint in list_checkpoints(self.paths.checkpoints)), default=0)
-        return max([step, *(event.progress for event in events if isinstance(event, Ended))])
+    def _with_host_judged(
+        self, ended: Ended, reports: list[NodeReport], events: list[RunEvent], may_move: bool
+    ) -> Ended:
+        """If the failure shows a host to be bad, the job moves, where its scheduler has another."""
+        context, diagnosis = self.context, ended.diagnosis
+        suspect = suspect_of(diagnosis, reports, self.policy.node_names) if diagnosis else None
+        if not (diagnosis and suspect) or self.plan.recovery.allow_faults:
+            return ended
+        ended = ended.model_copy(
+            update={"suspect": suspect, "is_bad_host": is_bad(suspect, diagnosis, events, context.job)}
+        )
+        can_move = may_move and context.scripted and (context.can_requeue or not context.scheduler.capabilities.queues)
+        if ended.is_bad_host and can_move:
+            with contextlib.suppress(OSError, LaunchError):
+                hosts = [*taken_out(events, context.job), suspect]
+                if next := context.scheduler.replace_hosts(self.plan, context.job, hosts):
+                    return ended.model_copy(update={"next": next, "is_taken_out": True})
+        return ended
 
-    def _account_for_lost_attempt(self) -> Decision | None:
+    def _progress(self, step: int, events: list[RunEvent]) -> tuple[int, int | None]:
+        """`Ended.progress`: the latest save, or the furthest step that another script has reported.
+
+        And the step of that save, where the saves are known.
+        """
+        earlier = max((event.progress for event in events if isinstance(event, Ended)), default=0)
+        if not self.plan.entry_point.is_bundled:
+            return max(step, earlier), None
+        try:
+            latest = list_checkpoints(self.paths.checkpoints)[:1]
+        except StorageError:
+            return earlier, None
+        saved_step = latest[0].step if latest else 0
+        return latest[0].sequence if latest else 0, saved_step if self.plan.job.checkpoint.save else None
+
+    def _account_for_lost_attempt(self) -> Ended | None:
         """An attempt that began and never ended: its node died. Within one job that counts as a failure."""
         events = read_events(self.paths)
         last = next((event for event in reversed(events) if not isinstance(event, Submitted)), None)
         if not isinstance(last, Started):
             return None
-        beat = Heartbeat.read(self.paths.progress)
+        beat = Heartbeat.peek(self.paths.progress)
         step = beat.step if beat else 0
         ended_at = max(last.time, beat.time) if beat else last.time
         job_end = self.context.scheduler.read_job_log(self._job_log_since(last.log_offset))
@@ -191,7 +273,7 @@ class _LeadingNode(_Node):
             next=NextAction.REQUEUE if is_same_job else None,
             step=step,
             job=last.job,
-            progress=self._progress(step, events),
+            progress=self._progress(step, events)[0],
         )
         ended.append_to(self.paths.events)
         if is_same_job:
@@ -199,7 +281,10 @@ class _LeadingNode(_Node):
         return None
 
     def _job_log_size(self) -> int:
-        return self.paths.job_log.stat().st_size if self.paths.job_log.exists() else 0
+        try:
+            return self.paths.job_log.stat().st_size
+        except OSError:
+            return 0
 
     def _job_log_since(self, offset: int) -> str:
         try:
@@ -211,5 +296,6 @@ class _LeadingNode(_Node):
 
     def _tell_script(self, word: str) -> None:
         if self.context.scripted:
-            with contextlib.suppress(OSError):
-                write_text(self.paths.outcome, word + "\n", durable=False)
+            outcome = self.paths.outcome
+            with contextlib.suppress(OSError, StorageError):
+                retry.retrying(lambda: write_text(outcome, word + "\n", durable=False), f"write {outcome}")

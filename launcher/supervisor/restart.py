@@ -1,13 +1,15 @@
 """What follows an attempt: the end, a restart or a requeue. Nothing here reads a file or a clock."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.errors import FailureKind
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, exit_status
 from launcher.runs.stop import StopReason
 from launcher.supervisor.coordinator import NodeReport
 from launcher.supervisor.diagnosis import blame, blame_hang, lost_node
+
+FAILED_SAVES = (FailureKind.DISK, FailureKind.SAVE, FailureKind.STORAGE)
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,32 @@ class Decision:
         return exit_status(self.outcome, self.diagnosis)
 
 
-def decide(policy: RestartPolicy, reports: list[NodeReport], stop: StopReason | None, restarts_used: int) -> Decision:
-    """`reports` lacks the nodes that stayed silent. `restarts_used` counts those since the last progress."""
+def decide(
+    policy: RestartPolicy,
+    reports: list[NodeReport],
+    stop: StopReason | None,
+    restarts_used: int,
+    saved_step: int | None = None,
+) -> Decision:
+    """`reports` lacks the nodes that stayed silent. `restarts_used` counts those since the last progress.
+
+    `saved_step` is that of the latest checkpoint, or 0. It is None where nothing is known of the run's saves.
+    """
     requeues = stop is StopReason.USR1 and restarts_used < policy.max_requeues
     stopped = Decision(RunState.STOPPED, NextAction.REQUEUE if requeues else None)
     if all(report.clean for report in reports):
         return stopped if any(report.stopped for report in reports) else Decision(RunState.FINISHED)
 
     diagnosis = diagnose(reports, policy.node_names)
-    # Ranks that are told to stop often end untidily. Only a full disk is then worth a word.
-    if stop and diagnosis.kind is not FailureKind.DISK:
-        return stopped
+    if stop:
+        # Ranks that are told to stop often end untidily. That matters only if work was lost.
+        step = max(report.step for report in reports)
+        is_unsaved = saved_step is not None and step > saved_step
+        if stop is StopReason.NOW or not (is_unsaved or diagnosis.kind in FAILED_SAVES):
+            return stopped
+        if is_unsaved:
+            diagnosis = replace(diagnosis, cause=f"the stop did not save step {step}: {diagnosis.cause}")
+        return Decision(RunState.FAILED, stopped.next if diagnosis.retry else None, diagnosis)
     would_recur = not diagnosis.retry or (diagnosis.kind is FailureKind.PORT and policy.port_is_given)
     restarts = not would_recur and restarts_used < policy.max_restarts
     return Decision(RunState.FAILED, NextAction.RESTART if restarts else None, diagnosis)
@@ -58,7 +75,8 @@ def decide(policy: RestartPolicy, reports: list[NodeReport], stop: StopReason | 
 
 def diagnose(reports: list[NodeReport], node_names: list[str]) -> Diagnosis:
     """The first cause, among all that the nodes saw."""
-    failures = [failure for report in reports for failure in report.failures]
+    earliest_first = sorted(reports, key=lambda report: report.since_step)
+    failures = [failure for report in earliest_first for failure in report.failures]
     silent_nodes = sorted(set(range(len(node_names))) - {report.node for report in reports})
     if silent_nodes and all(failure.kind is FailureKind.NETWORK for failure in failures):
         return lost_node(node_names[silent_nodes[0]])

@@ -9,9 +9,8 @@ from launcher.config.layers import resolve
 from launcher.launch.frozen_job import FrozenJob
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.record import make_folders, record_launch
-from launcher.supervisor.faults import Fault, FaultRequest
 from tests.support.files import pairs, write, write_lines
-from tests.support.processes import started, wait_for
+from tests.support.processes import processes_of, started, wait_for
 from tests.support.training import as_args, paths, small_flags, train
 
 
@@ -58,11 +57,11 @@ def test_a_resume_refuses_a_url(fm):
 def test_restart_data_applies_neither_to_a_restart_nor_to_a_later_resume(fm):
     train(train_iters=1)
     write_lines("pairs.jsonl", pairs(201))
-    flags = small_flags(train_iters=10**5, save_iters=5, restart_data=True, allow_faults=True)
+    flags = small_flags(train_iters=10**5, save_iters=5, restart_data=True)
     with started(*as_args(flags)) as launch:
         wait_for(lambda: len(list_checkpoints(paths().checkpoints)) > 1)
         write_lines("pairs.jsonl", pairs(202))
-        FaultRequest(kind=Fault.KILL_RANK, rank=0, step=0).write(paths().fault_request)
+        processes_of("run", rank=0)[0].kill()
         assert launch.wait(120) == 2
     status = fm("status", "run", "--json").json
     assert (status["restarts"], "data has changed" in status["diagnosis"]["cause"]) == (1, True)

@@ -102,7 +102,7 @@ def test_without_stop_when_end_training_goes_on(monkeypatch):
 
 
 def test_settings_that_can_have_no_effect_are_pointed_out(capfd):
-    train(warmup_iters=10, eval_iters=2, save=False)
+    train(warmup_iters=100, eval_iters=2, save=False, train_iters=None, epochs=0.5)
     said = capfd.readouterr().err
-    assert "warning: all 6 steps are warm-up" in said
+    assert said.count("steps are warm-up") == 1
     assert said.count("warning: eval_iters has no effect") == 1

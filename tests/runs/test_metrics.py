@@ -1,5 +1,6 @@
 from launcher.runs.events import Ended, NextAction, RunState, Started, Submitted
 from launcher.runs.goodput import account_for_time
+from launcher.runs.history import read_history
 from launcher.runs.metrics import EvalMetrics, Saved, StepMetrics, lines_that_hold, read_metrics
 from launcher.runs.paths import RunPaths
 from tests.support.files import write_lines
@@ -36,6 +37,12 @@ def test_a_damaged_line_hides_no_other():
     assert read_metrics(paths) == [step(1), step(2)]
 
 
+def history_of(*steps):
+    paths = RunPaths("data", "run")
+    write_lines(paths.metrics, [line.to_json() for line in steps])
+    return read_history(paths, [])
+
+
 def test_where_the_time_went():
     events = [
         Submitted(scheduler="slurm", time=0),
@@ -44,11 +51,13 @@ def test_where_the_time_went():
         started(170),
         Ended(outcome=RunState.FINISHED, time=200),
     ]
-    account = account_for_time(events, list(map(step, (1, 2, 3, 3, 4))), [Saved(step=4, seconds=4)], RunState.FINISHED)
+    account = account_for_time(
+        events, history_of(*map(step, (1, 2, 3, 3, 4))), [Saved(step=4, seconds=4)], RunState.FINISHED, 0
+    )
     assert dict(account) == {"useful": 40, "repeated": 10, "saving": 4, "evaluating": 0, "starting": 26, "queued": 120}
     assert account.goodput == 0.5
 
 
 def test_a_lost_run_ran_until_its_last_step():
-    account = account_for_time([started(100)], [step(1, time=130)], [], RunState.LOST)
+    account = account_for_time([started(100)], history_of(step(1, time=130)), [], RunState.LOST, 0)
     assert (account.useful, account.starting) == (10, 20)

@@ -3,12 +3,14 @@ import signal
 
 import pytest
 
+from launcher.runs import control
 from launcher.runs.paths import RunPaths
 from launcher.runs.stop import StopMonitor, StopReason, request_stop, requested_reason
 
 
 @pytest.fixture
-def paths():
+def paths(monkeypatch):
+    monkeypatch.setattr(control, "CALM_POLL_S", 0)
     paths = RunPaths("data", "run")
     paths.control.mkdir(parents=True)
     return paths

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -221,3 +222,27 @@ def test_doctor_runs_an_all_reduce_across_the_nodes(fm, slurm):
     assert re.fullmatch(r"2 ranks, bus bandwidth [\d.]+ GB/s", checks["all-reduce"]["detail"])
     wait_for(lambda: not slurm.call("squeue", "-h"))
     assert slurm.call("squeue", "-htall", "--sort=i", "-o%T").split()[-1] == "COMPLETED"
+
+
+ECC_FAULT = (
+    "if os.uname().nodename == 'node1':\n    raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
+)
+
+
+def test_a_node_with_a_hardware_fault_is_excluded_though_the_first_requeue_fails(fm, slurm, monkeypatch):
+    real = shutil.which("scontrol")
+    failing_once = f'[ "$1" = requeue ] && [ ! -e refused ] && touch refused && exit 1\nexec {real} "$@"'
+    write("bin/scontrol", f"#!/bin/sh\n{failing_once}").chmod(0o755)
+    monkeypatch.setenv("PATH", os.path.abspath("bin"), prepend=os.pathsep)
+    job = fm(*script(f"{ECC_FAULT}\n{SHOW}"), *TWO_NODES[:2], "--max_restarts=1", "--json").json["job_id"]
+    wait_for(lambda: state(fm) in ("finished", "failed", "stopped"))
+    assert (state(fm), seen(0)["host"], lives(), Path("refused").exists()) == ("finished", "node2", 2, True)
+    assert "ExcNodeList=node1" in slurm.call("scontrol", "show", "job", job)
+    assert "Host node1 was taken out" in fm("status", "run").out
+
+
+def test_where_no_other_node_could_take_its_place_it_is_only_named(fm):
+    assert fm(*script(ECC_FAULT), *TWO_NODES, "--max_restarts=1", "--follow").status == 1
+    status = fm("status", "run", "--json").json
+    assert [(host["host"], host["taken_out"]) for host in status["bad_hosts"]] == [("node1", False)]
+    assert [attempt["next"] for attempt in status["attempts"]] == ["restart", None]

@@ -92,3 +92,10 @@ def test_a_dead_node_is_started_again_and_a_cut_link_leaves_no_worker(fm, bed, o
     status = fm("status", "run", "--json").json
     assert (status["state"], status["restarts"]) == ("failed", 1)
     assert "h2 cannot be reached" in status["diagnosis"]["cause"]
+
+
+def test_a_spare_takes_the_place_of_a_host_that_fails_its_check(fm, over_ssh):
+    check = "--node_check=sh -c '[ $(hostname) != h1 ]'"
+    outcome = fm(*script("print(os.uname().nodename)"), *over_ssh, "--nnodes=1", check, "--max_restarts=1")
+    assert (outcome.status, "[h2] h2" in outcome.out, lives()) == (0, True, 1), outcome.err
+    assert "Host h1 was taken out" in fm("status", "run").out

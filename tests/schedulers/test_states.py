@@ -62,7 +62,9 @@ def scheduler_says(state=None):
         ([SUBMITTED, STARTED, REQUEUED], IN_QUEUE, "queued", None),
         ([SUBMITTED, STARTED], IN_QUEUE | held(), "running", None),
         # A submission that never got its id.
-        ([SUBMITTED], {}, "lost", "lost"),
+        ([SUBMITTED], {"idle_s": 600}, "lost", "lost"),
+        # The scheduler ended it in the middle of its save.
+        ([SUBMITTED, STARTED], scheduler_says("stopped") | {"has_unfinished_save": True}, "failed", "save"),
     ],
 )
 def test_the_state_that_the_evidence_adds_up_to(events, evidence, state, kind):

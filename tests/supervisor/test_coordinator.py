@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from launcher.runs import control
+from launcher.runs.control import ControlListing
 from launcher.runs.lease import node_lease
 from launcher.runs.paths import RunPaths
 from launcher.supervisor import coordinator
@@ -16,7 +18,8 @@ PATIENCE = 60
 
 @pytest.fixture(autouse=True)
 def leases(empty_folder, monkeypatch):
-    monkeypatch.setattr(coordinator, "POLL_S", 0.005)
+    monkeypatch.setattr(control, "CALM_POLL_S", 0)
+    monkeypatch.setattr(coordinator, "LEASE_LOOK_S", 0)
     monkeypatch.setattr(coordinator, "LEASE_GRACE_S", 0)
     leases = [node_lease(PATHS.control, node) for node in range(3)]
     assert all(lease.acquire() for lease in leases)
@@ -31,15 +34,19 @@ def threads():
         yield pool
 
 
+def follower_of():
+    return Follower(PATHS, 3, ControlListing(PATHS.control))
+
+
 def opened(nnodes):
-    leader = Leader(PATHS, nnodes)
+    leader = Leader(PATHS, nnodes, ControlListing(PATHS.control))
     leader.open()
     return leader
 
 
 @pytest.mark.parametrize(("silence", "reason"), [(None, AbortReason.CRASH), (600, AbortReason.HANG)])
 def test_one_nodes_failure_ends_the_attempt_on_all_and_they_get_one_verdict(threads, silence, reason):
-    leader, failed, well = opened(3), Follower(PATHS), Follower(PATHS)
+    leader, failed, well = opened(3), follower_of(), follower_of()
     assert leader.abort_reason() is well.abort_reason() is None
     verdicts = [threads.submit(failed.await_verdict, NodeReport(node=2, silence=silence), PATIENCE)]
     assert wait_for(leader.abort_reason) is well.abort_reason() is reason
@@ -55,7 +62,7 @@ def test_one_nodes_failure_ends_the_attempt_on_all_and_they_get_one_verdict(thre
 
 
 def test_a_node_that_finishes_early_does_not_end_the_others(threads):
-    leader, follower = opened(2), Follower(PATHS)
+    leader, follower = opened(2), follower_of()
     verdict = threads.submit(follower.await_verdict, NodeReport(node=1, clean=True, step=9), PATIENCE)
     reports = leader.gather(NodeReport(node=0, clean=True), PATIENCE)
     assert (leader.abort_reason(), [report.step for report in reports]) == (None, [0, 9])
@@ -64,7 +71,7 @@ def test_a_node_that_finishes_early_does_not_end_the_others(threads):
 
 
 def test_a_follower_that_missed_the_verdict_restarts_on_the_leaders_new_port():
-    leader, follower = opened(2), Follower(PATHS)
+    leader, follower = opened(2), follower_of()
     follower.abort_reason()
     leader.close(Verdict(status=None, port=7))
     leader.open()
@@ -72,14 +79,15 @@ def test_a_follower_that_missed_the_verdict_restarts_on_the_leaders_new_port():
 
 
 def test_the_end_of_an_earlier_launch_and_its_reports_are_not_taken_for_this_ones(leases):
-    old_leader, old_follower = opened(2), Follower(PATHS)
+    old_leader, old_follower = opened(2), follower_of()
     old_follower.abort_reason()
     old_leader.close(Verdict(status=1))
-    assert Follower(PATHS).abort_reason() is None
+    assert follower_of().abort_reason() is None
 
     leader = opened(2)
     stale = coordinator.PostedReport(attempt=("an earlier leader", 1), report=NodeReport(node=1))
     stale.write(PATHS.control / "reports/1.json")
+    assert [report.node for report in leader.gather(NodeReport(node=0, clean=True), patience=0.05)] == [0]
     assert leader.abort_reason() is None
 
 
@@ -96,7 +104,7 @@ def test_the_leader_waits_only_so_long_for_a_node_that_is_alive_but_silent(monke
 
 def test_a_follower_does_not_wait_for_a_leader_that_is_dead_or_was_never_there(leases, monkeypatch):
     monkeypatch.setattr(coordinator, "REPORT_WAIT_S", 0.05)
-    assert Follower(PATHS).await_verdict(NodeReport(node=1), patience=10**6) is None
+    assert follower_of().await_verdict(NodeReport(node=1), patience=10**6) is None
     opened(2)
     leases[0].release()
-    assert Follower(PATHS).await_verdict(NodeReport(node=1, clean=True), patience=10**6) is None
+    assert follower_of().await_verdict(NodeReport(node=1, clean=True), patience=10**6) is None

@@ -152,7 +152,7 @@ def test_nodes_started_by_hand_in_reverse_order_restart_together(fm, backend):
     body = "ready()\nif rank == 1 and not life:\n    sys.exit(3)\ntime.sleep(rank if life else 100)"
     flags = [*script(body), "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--max_restarts=1"]
     with started(*flags, f"--rdzv_backend={backend}", "--node_rank=1") as second:
-        wait_for((logs() / "control/lock-1").exists)
+        wait_for((logs() / "control/locks/1").exists)
         assert fm(*flags, f"--rdzv_backend={backend}", "--node_rank=0").status == second.wait(60) == 0
     status = fm("status", "run", "--json").json
     assert (status["restarts"], lives(0), lives(1)) == (1, 2, 2)

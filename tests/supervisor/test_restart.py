@@ -103,3 +103,19 @@ def test_restarts_count_within_one_launch_and_since_its_last_progress():
 def test_progress_counts_only_within_the_launch_that_is_under_way(ends, expected):
     events = [Ended(outcome=RunState.FAILED, progress=progress, next=action) for progress, action in ends]
     assert has_made_progress([*events, Started(job="a", host="g0", nnodes=1)]) is expected
+
+
+@pytest.mark.parametrize(
+    ("stop", "saved_step", "expected"),
+    [
+        ("user", 30, ("failed", None)),
+        ("USR1", 30, ("failed", "requeue")),
+        ("user", 37, ("stopped", None)),
+        ("now", 30, ("stopped", None)),
+        ("user", None, ("stopped", None)),
+    ],
+)
+def test_a_stop_that_lost_steps_is_a_failure(stop, saved_step, expected):
+    reports = [DONE, failing("killed").model_copy(update={"step": 37})]
+    decision = decide(POLICY, reports, StopReason(stop), 0, saved_step)
+    assert (decision.outcome, decision.next) == expected

@@ -48,7 +48,7 @@ def tracked_and_estimated_bytes(ranks, fake, settings):
     mode = FakeTensorMode(allow_non_fake_inputs=True) if fake else contextlib.nullcontext()
     with _without_what_needs_values(fake), mode:
         trainer = build.build_trainer(job)
-        with contextlib.closing(trainer.dataloader.steps()) as steps:
+        with contextlib.closing(trainer.dataloader.steps(trainer.state)) as steps:
             batches = next(steps)
         assert batches[0].tokens == settings["batch_size"] * settings["max_length"]
         tracker = StorageTracker()

@@ -40,6 +40,11 @@ int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
     *current = *pending = 1;
     return number(handle) == setting("FAKE_MIG", -1) ? OK : NOT_SUPPORTED;
 }
+int nvmlDeviceGetRemappedRows(void *handle, unsigned *mended, unsigned *lost, unsigned *pending, unsigned *failed) {
+    *mended = *failed = 0;
+    *lost = *pending = number(handle) == setting("FAKE_REMAPPING", -1);
+    return OK;
+}
 int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) { *count = 7; return OK; }
 int nvmlDeviceGetMigDeviceHandleByIndex(void *parent, unsigned slot, void **handle) {
     *handle = (void *)(intptr_t)(SLICE + slot + 1);

@@ -4,9 +4,9 @@ It is three files. `.pieces` lists the pieces in the order of their rows, `.rows
 and `.json` is the summary, which is written last.
 """
 
+import contextlib
 import os
 import tempfile
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,18 +14,19 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.data.cache.shards import ERRORS_KEPT, TOKEN_BYTES, Shard
+from launcher.data.cache.blocks import BlockFile, BlockWriter, CacheError, table_bytes
+from launcher.data.cache.shards import ERRORS_KEPT, Shard, read_tokens
 from launcher.data.sampling.packing import pack, shuffled_buckets
 from launcher.data.sampling.pieces import PIECE, CuttingRules, Pieces, RecordFate, cut_records
 from launcher.data.sampling.shuffle import MASK
 from launcher.data.sources.records import DropReason
 from launcher.data.tokenizers.encode import Tokens
-from launcher.errors import LaunchError
 from launcher.formats import ROW_INDEX
+from launcher.retry import retrying
+from launcher.shared_fs import fresh_stat
 from launcher.storage import RecordFile, replacing
 
 ROW_START = np.dtype("<u8")
-OPEN_FILES = 64
 FATE_OF_DROPPED = {
     DropReason.NOTHING_TO_LEARN: RecordFate.NOTHING_TO_LEARN,
     DropReason.NO_WEIGHT: RecordFate.NO_WEIGHT,
@@ -64,6 +65,8 @@ class RowSummary(RecordFile):
     """A line for each file that was not read as Unicode. Version 1 may not say: None."""
     end_ids: tuple[int, ...] = ()
     """The tokens in which its chats' answers end. Empty if it has no chats."""
+    checked_bytes: list[int | None] | None = None
+    """How much of each shard its checksums cover. None in version 1, whose own files have none either."""
 
 
 @dataclass
@@ -96,9 +99,10 @@ def build_rows(prefix: Path, shards: list[Shard], layout: RowLayout, on_chunk: C
     row_count = piece_count = token_count = 0
     with (
         tempfile.TemporaryFile(dir=prefix.parent) as scratch,
-        replacing(prefix.with_suffix(".pieces")) as pieces_file,
-        replacing(prefix.with_suffix(".rows")) as rows_file,
+        replacing(prefix.with_suffix(".pieces")) as raw_pieces_file,
+        replacing(prefix.with_suffix(".rows")) as raw_rows_file,
     ):
+        pieces_file, rows_file = BlockWriter(raw_pieces_file), BlockWriter(raw_rows_file)
         rows_file.write(bytes(ROW_START.itemsize))
         for pieces in shuffled_buckets(chunks(_Census()), total, scratch):
             if layout.packing:
@@ -111,6 +115,8 @@ def build_rows(prefix: Path, shards: list[Shard], layout: RowLayout, on_chunk: C
             piece_count += len(pieces)
             token_count += int(pieces["count"].sum(dtype=np.uint64))
             on_chunk()
+        pieces_file.finish()
+        rows_file.finish()
 
     summary = RowSummary(
         records=census.records,
@@ -124,6 +130,7 @@ def build_rows(prefix: Path, shards: list[Shard], layout: RowLayout, on_chunk: C
         shards=[(os.path.relpath(shard.path, prefix.parent), shard.path.stat().st_size) for shard in shards],
         encoding_guesses=[shard.footer.encoding_guess for shard in shards if shard.footer.encoding_guess],
         end_ids=tuple(sorted({id for shard in shards for id in shard.footer.end_ids})),
+        checked_bytes=[shard.checked_bytes for shard in shards],
     )
     summary.write(prefix.with_suffix(".json"))
 
@@ -162,79 +169,90 @@ def whole_summary(prefix: Path) -> RowSummary | None:
     if summary is None:
         return None
     sizes = {prefix.parent / name: size for name, size in summary.shards}
-    sizes[prefix.with_suffix(".pieces")] = summary.pieces * PIECE.itemsize
-    sizes[prefix.with_suffix(".rows")] = (summary.rows + 1) * ROW_START.itemsize
+    for path, size in _index_sizes(prefix, summary).items():
+        sizes[path] = size if summary.checked_bytes is None else size + table_bytes(size)
     try:
-        return summary if all(path.stat().st_size == size for path, size in sizes.items()) else None
+        is_whole = retrying(lambda: all(_has_size(*expected) for expected in sizes.items()), f"read {prefix.parent}")
     except OSError:
         return None
+    return summary if is_whole else None
+
+
+def _has_size(path: Path, size: int) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        if path.stat().st_size == size:
+            return True
+    return fresh_stat(path).st_size == size
+
+
+def _index_sizes(prefix: Path, summary: RowSummary) -> dict[Path, int]:
+    """Of `.pieces` and `.rows`, without their checksums."""
+    return {
+        prefix.with_suffix(".pieces"): summary.pieces * PIECE.itemsize,
+        prefix.with_suffix(".rows"): (summary.rows + 1) * ROW_START.itemsize,
+    }
+
+
+def suspicion_mark(prefix: Path) -> Path:
+    """While this exists, the rows are not used before all of their files have been checked."""
+    return prefix.with_suffix(".suspect")
 
 
 class SourceRows:
-    """Reads with pread: unlike a mapping it adds nothing to the process's memory, and fails with an error."""
-
     def __init__(self, name: str, prefix: Path, summary: RowSummary) -> None:
         self.name = name
         self.summary = summary
         self.rows = summary.rows
         self.tokens = summary.tokens
-        self._prefix = prefix
-        self._shard_paths = [prefix.parent / shard for shard, _ in summary.shards]
-        self._pieces_path = prefix.with_suffix(".pieces")
-        self._rows_path = prefix.with_suffix(".rows")
-        self._open: dict[Path, _OpenFile] = {}
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # Descriptors and a lock mean nothing in another process.
-        return SourceRows, (self.name, self._prefix, self.summary)
+        self.prefix = prefix
+        is_checked = summary.checked_bytes is not None
+        self._shards = [
+            BlockFile(prefix.parent / shard, size)
+            for (shard, _), size in zip(
+                summary.shards, summary.checked_bytes or [None] * len(summary.shards), strict=True
+            )
+        ]
+        self._pieces, self._row_starts = (
+            BlockFile(path, size if is_checked else None) for path, size in _index_sizes(prefix, summary).items()
+        )
 
     def shards(self) -> list[Shard]:
-        return [shard for path in self._shard_paths if (shard := Shard.open(path))]
+        return [shard for file in self._shards if (shard := Shard.open(file.path))]
 
     def longest(self) -> int:
         """The positions that its longest record would take. This reads the index of every shard."""
         indexes = (records for shard in self.shards() for records, _ in shard.read_index())
         return max((int(records["length"].max()) for records in indexes), default=1) - 1
 
+    def damaged_files(self, on_chunk: Callable[[], None] = lambda: None) -> Iterator[Path]:
+        """Reads every byte. A file that is gone counts too."""
+        for file in (self._pieces, self._row_starts):
+            if not file.path.exists() or file.is_damaged(on_chunk):
+                yield file.path
+        for file in self._shards:
+            shard = Shard.open(file.path)
+            if not shard or shard.is_damaged(on_chunk):
+                yield file.path
+
     def read(self, row: int) -> list[Tokens]:
-        """The tokens of each piece, [count + 1]: its inputs, and one more as the last target. Safe in any thread."""
-        bounds = self._read(self._rows_path, row * ROW_START.itemsize, 2 * ROW_START.itemsize)
+        """The tokens of each piece, [count + 1]: its inputs, and one more as the last target. Safe in any thread.
+
+        Raises CacheError.
+        """
+        try:
+            return self._read(row)
+        except CacheError as error:
+            if error.path:
+                with contextlib.suppress(OSError):
+                    suspicion_mark(self.prefix).touch()
+            raise
+
+    def _read(self, row: int) -> list[Tokens]:
+        bounds = self._row_starts.read(row * ROW_START.itemsize, 2 * ROW_START.itemsize)
         first, end = np.frombuffer(bounds, ROW_START).tolist()
-        pieces = self._read(self._pieces_path, first * PIECE.itemsize, (end - first) * PIECE.itemsize)
+        pieces = self._pieces.read(first * PIECE.itemsize, (end - first) * PIECE.itemsize)
         documents = []
         for _key, offset, shard, count, _prompt, hole_at, hole in np.frombuffer(pieces, PIECE).tolist():
-            raw = self._read(self._shard_paths[shard], offset * TOKEN_BYTES, (count + 1 + hole) * TOKEN_BYTES)
-            tokens = np.frombuffer(raw, "<u4")
+            tokens = read_tokens(self._shards[shard], offset, count + 1 + hole)
             documents.append(np.delete(tokens, slice(hole_at, hole_at + hole)) if hole else tokens)
         return documents
-
-    def _read(self, path: Path, offset: int, size: int) -> bytes:
-        try:
-            file = self._open.get(path) or self._open_file(path)
-            raw = os.pread(file.descriptor, size, offset)
-        except FileNotFoundError:
-            raw = b""
-        if len(raw) != size:
-            raise LaunchError(f"The token cache's {path} was removed or cut.", "Launch again; it will be rebuilt.")
-        return raw
-
-    def _open_file(self, path: Path) -> "_OpenFile":
-        with self._lock:
-            if len(self._open) >= OPEN_FILES:
-                oldest = next(iter(self._open))
-                del self._open[oldest]
-            file = _OpenFile(os.open(path, os.O_RDONLY))
-            self._open[path] = file
-            return file
-
-
-@dataclass
-class _OpenFile:
-    """Closed only once no thread is reading from it."""
-
-    descriptor: int
-
-    # `os` may be gone by the time that the interpreter's exit calls this.
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.descriptor)

@@ -1,20 +1,26 @@
 """Asking the cache for the rows of some files, and building what it lacks."""
 
+import contextlib
 import functools
 import itertools
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.data.cache.blocks import CacheError
 from launcher.data.cache.build import TokeniseTask, TokenRecipe
-from launcher.data.cache.index import RowLayout, RowSummary, build_rows, whole_summary
+from launcher.data.cache.index import RowLayout, RowSummary, SourceRows, build_rows, suspicion_mark, whole_summary
 from launcher.data.cache.keys import row_key
 from launcher.data.cache.workers import WAIT_S, OnProgress, exclusively, run_tasks
 from launcher.data.sources.readers import split_file
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.errors import LaunchError
 from launcher.formats import TOKEN_CACHE
+from launcher.retry import retrying
 
+logger = logging.getLogger(__name__)
+
+CHECKED_AT_START_BYTES = 2**26
 # Another node's last shard may take a moment to show on a network file system.
 SHARD_SHOWS_WITHIN_S = 120
 
@@ -62,12 +68,52 @@ class RowRequest:
         """Of rows that have been built."""
         summary = whole_summary(self.prefix)
         if summary is None:
-            raise LaunchError(f"Files vanished from {self.folder}.", "Launch again; they will be rebuilt.")
+            raise CacheError(f"Files vanished from {self.folder}.", "The next start makes them again.")
         return summary
 
 
 def build_missing(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
-    """Return once the cache has the rows of every request. Any number of processes may call this at once."""
+    """Return once the cache has sound rows for every request. Any number of processes may call this at once."""
+    _remove_damage(requests, on_progress)
+    folder = requests[0].cache_dir
+    removed = set()
+    while True:
+        try:
+            return retrying(lambda: _build(requests, tokenizer, on_progress), f"write the token cache in {folder}")
+        except CacheError as error:  # From a shard's index, as the rows were built.
+            if not error.path or error.path in removed:
+                raise
+            removed.add(error.path)
+            _remove(Path(error.path))
+
+
+def _remove_damage(requests: list[RowRequest], on_progress: OnProgress) -> None:
+    """A large cache is checked as it is read, and wholly only once that has met damage."""
+    built = [(request, summary) for request in requests if (summary := whole_summary(request.prefix))]
+    is_small = sum(size for _, summary in built for _, size in summary.shards) <= CHECKED_AT_START_BYTES
+    for request, summary in built:
+        check = functools.partial(_check_rows, SourceRows("", request.prefix, summary), on_progress)
+        if is_small:
+            _check_rows(SourceRows("", request.prefix, summary), on_progress=lambda _: None)
+        while suspicion_mark(request.prefix).exists() and not exclusively(request.prefix, check):
+            on_progress(0)
+            time.sleep(WAIT_S)
+
+
+def _check_rows(rows: SourceRows, on_progress: OnProgress) -> None:
+    with contextlib.suppress(CacheError):  # Another process has removed a file meanwhile, or it cannot be read.
+        for path in rows.damaged_files(lambda: on_progress(0)):
+            _remove(path)
+    with contextlib.suppress(OSError):
+        suspicion_mark(rows.prefix).unlink()
+
+
+def _remove(path: Path) -> None:
+    logger.warning(f"the token cache's {path} is damaged, and is made again.")
+    path.unlink(missing_ok=True)
+
+
+def _build(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
     missing = [request for request in requests if not request.is_built()]
     if not missing:
         return
@@ -88,7 +134,7 @@ def _build_index(request: RowRequest, on_progress: OnProgress) -> None:
     deadline = time.monotonic() + SHARD_SHOWS_WITHIN_S
     while not all(task.is_done() for task in request.tasks):
         if time.monotonic() > deadline:
-            raise LaunchError(f"Shards vanished from {request.folder} while it was built.", "Launch again.")
+            raise CacheError(f"Shards vanished from {request.folder} while it was built.", "Launch again.")
         time.sleep(WAIT_S)
     if not request.is_built():
         shards = [shard for task in request.tasks for shard in task.whole_shards()]

@@ -1,9 +1,9 @@
-"""A shard of the token cache: its tokens, an index of its records, a JSON footer, and the footer's length."""
+"""A shard of the token cache: its tokens, an index of its records, checksums, a JSON footer and that one's length."""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from launcher.data.cache.blocks import BlockFile, BlockWriter, table_bytes
 from launcher.data.documents import NO_FAMILY, Encoded
 from launcher.data.sampling.shuffle import mix, positions_within
 from launcher.data.sources.records import DropReason
-from launcher.data.tokenizers.encode import NO_LOSS
+from launcher.data.tokenizers.encode import NO_LOSS, Tokens
 from launcher.formats import TOKEN_SHARD
-from launcher.storage import Record
+from launcher.retry import retrying
+from launcher.shared_fs import open_fresh
+from launcher.storage import Record, parse_json, versioned
 
 # `prompt` counts the tokens between the first, which is never predicted, and the first that bears loss.
 RECORD = np.dtype([("length", "<u4"), ("prompt", "<u4"), ("hash", "<u8")])
@@ -27,6 +30,7 @@ TOKEN_BYTES = 4
 FOOTER_LENGTH_BYTES = 8
 INDEX_CHUNK_RECORDS = 2**15
 ERRORS_KEPT = 3
+LONGEST_FOOTER_BYTES = 2**20
 SCAN_TOKENS = 2**22
 OWN_HASH_BITS = np.uint64(32)
 
@@ -48,6 +52,11 @@ class ShardFooter(Record):
     """The tokens in which its chats' answers end. Empty if it has no chats."""
     highest_id: int | None = None
     """Version 1 does not say."""
+    has_checksums: bool = False
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.tokens * TOKEN_BYTES + self.records * RECORD.itemsize
 
     @property
     def usable(self) -> int:
@@ -66,9 +75,17 @@ class Tally:
     reached_end: bool = False
 
 
+def _hashes(tokens: Tokens, lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """[records], of records that stand end to end."""
+    # A sum does not see the order of its terms, so each token is hashed with its position.
+    placed = positions_within(lengths).astype(np.uint64) << np.uint64(32) | tokens
+    return mix(np.add.reduceat(mix(placed), np.cumsum(lengths) - lengths))
+
+
 class ShardWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
+        self._blocks = BlockWriter(file)
         self.tokens = 0
         self.records = 0
         self.tally = Tally()
@@ -89,19 +106,16 @@ class ShardWriter:
             lengths = lengths[has_target]
             families = families[has_target]
             first_target = first_target[has_target]
-            starts = np.cumsum(lengths) - lengths
 
         index = np.empty(len(lengths), RECORD)
         index["length"] = lengths
         index["prompt"] = first_target - 1
-        # A sum does not see the order of its terms, so each token is hashed with its position.
-        placed = positions_within(lengths).astype(np.uint64) << np.uint64(32) | tokens
-        hashes = mix(np.add.reduceat(mix(placed), starts))
+        hashes = _hashes(tokens, lengths)
         # Records are held out by the top of their hash. A family shares that, so no part of it leaks into training.
         shared = mix(families) << OWN_HASH_BITS | hashes >> OWN_HASH_BITS
         index["hash"] = np.where(families == NO_FAMILY, hashes, shared)
 
-        self.file.write(tokens.astype("<u4", copy=False).data)
+        self._blocks.write(tokens.astype("<u4", copy=False).data)
         self._index.append(index)
         self.tokens += len(tokens)
         self.records += len(index)
@@ -121,9 +135,12 @@ class ShardWriter:
             encoding_guess=encoding_guess,
             end_ids=tuple(sorted(self._end_ids)),
             highest_id=self._highest_id,
+            has_checksums=True,
         )
-        text = json.dumps({"format": TOKEN_SHARD.version, **footer.to_json()}).encode()
-        self.file.writelines(index.tobytes() for index in self._index)
+        text = json.dumps(versioned(footer.to_json(), TOKEN_SHARD)).encode()
+        for index in self._index:
+            self._blocks.write(index.tobytes())
+        self._blocks.finish()
         self.file.write(text + len(text).to_bytes(FOOTER_LENGTH_BYTES, "little"))
         return footer
 
@@ -135,40 +152,67 @@ class Shard:
 
     @classmethod
     def open(cls, path: Path) -> "Shard | None":
-        """None for a shard that is missing or cut short, which is then simply made again."""
+        """None for a shard that is missing, cut short or has a damaged footer, which is then simply made again."""
         try:
-            with path.open("rb") as file:
-                footer_end = file.seek(-FOOTER_LENGTH_BYTES, os.SEEK_END)
-                footer_start = file.seek(footer_end - int.from_bytes(file.read(), "little"))
-                content = json.loads(file.read(footer_end - footer_start))
-        except (OSError, ValueError, OverflowError):
+            footer_start, text = retrying(lambda: _read_footer(path), f"read {path}")
+        except OSError:
             return None
-        if not isinstance(content, dict):
-            return None
-        TOKEN_SHARD.check(content.pop("format", 1), path)
         try:
-            footer = ShardFooter.model_validate(content)
+            footer = ShardFooter.model_validate(parse_json(text, TOKEN_SHARD, path))
         except ValidationError:
             return None
-        is_whole = footer_start == footer.tokens * TOKEN_BYTES + footer.records * RECORD.itemsize
-        return cls(path, footer) if is_whole else None
+        table = table_bytes(footer.payload_bytes) if footer.has_checksums else 0
+        return cls(path, footer) if footer_start == footer.payload_bytes + table else None
+
+    @property
+    def checked_bytes(self) -> int | None:
+        return self.footer.payload_bytes if self.footer.has_checksums else None
 
     def highest_id(self) -> int:
         if self.footer.highest_id is not None:
             return self.footer.highest_id
-        with self.path.open("rb") as file:
-            counts = (
-                min(SCAN_TOKENS, self.footer.tokens - start) for start in range(0, self.footer.tokens, SCAN_TOKENS)
-            )
-            return max((int((np.fromfile(file, "<u4", count) & ~NO_LOSS).max()) for count in counts), default=0)
+        file = BlockFile(self.path, self.checked_bytes)
+        starts = range(0, self.footer.tokens, SCAN_TOKENS)
+        chunks = (read_tokens(file, start, min(SCAN_TOKENS, self.footer.tokens - start)) for start in starts)
+        return max((int((chunk & ~NO_LOSS).max()) for chunk in chunks), default=0)
 
     def read_index(self) -> Iterator[tuple[RecordIndex, NDArray[np.int64]]]:
         """Its records, some at a time, with the offset of each one's first token; both [records]."""
         offset = 0
-        with self.path.open("rb") as file:
-            file.seek(self.footer.tokens * TOKEN_BYTES)
-            for first in range(0, self.footer.records, INDEX_CHUNK_RECORDS):
-                index = np.fromfile(file, RECORD, min(INDEX_CHUNK_RECORDS, self.footer.records - first))
-                ends = offset + np.cumsum(index["length"], dtype=np.int64)
-                yield index, ends - index["length"]
-                offset = int(ends[-1])
+        file = BlockFile(self.path, self.checked_bytes)
+        for first in range(0, self.footer.records, INDEX_CHUNK_RECORDS):
+            count = min(INDEX_CHUNK_RECORDS, self.footer.records - first)
+            start = self.footer.tokens * TOKEN_BYTES + first * RECORD.itemsize
+            index = np.frombuffer(file.read(start, count * RECORD.itemsize), RECORD)
+            ends = offset + np.cumsum(index["length"], dtype=np.int64)
+            yield index, ends - index["length"]
+            offset = int(ends[-1])
+        file.close()
+
+    def is_damaged(self, on_chunk: Callable[[], None] = lambda: None) -> bool:
+        """Reads all of it. One of version 1 has no checksums, but the hash of each record serves as well."""
+        file = BlockFile(self.path, self.checked_bytes)
+        if self.footer.has_checksums:
+            return file.is_damaged(on_chunk)
+        for index, offsets in self.read_index():
+            if offsets[-1] + index["length"][-1] > self.footer.tokens or not index["length"].all():
+                return True
+            for some in np.split(np.arange(len(index)), np.flatnonzero(np.diff(offsets // SCAN_TOKENS)) + 1):
+                lengths = index["length"][some].astype(np.int64)
+                tokens = read_tokens(file, int(offsets[some[0]]), int(lengths.sum()))
+                if (_hashes(tokens, lengths) != index["hash"][some]).any():
+                    return True
+                on_chunk()
+        return False
+
+
+def read_tokens(file: BlockFile, first: int, count: int) -> Tokens:
+    return np.frombuffer(file.read(first * TOKEN_BYTES, count * TOKEN_BYTES), "<u4")
+
+
+def _read_footer(path: Path) -> tuple[int, bytes]:
+    """Where it starts, and its text."""
+    with open_fresh(path) as file:
+        footer_end = file.seek(max(0, os.fstat(file.fileno()).st_size - FOOTER_LENGTH_BYTES))
+        length = min(int.from_bytes(file.read(), "little"), footer_end, LONGEST_FOOTER_BYTES)
+        return file.seek(footer_end - length), file.read(length)

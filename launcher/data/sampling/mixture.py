@@ -127,6 +127,12 @@ class Mixture:
         """How many of the first `rows` rows come from each source."""
         return [before + since for before, since in zip(self.state.taken, self._counts_since_start(rows), strict=True)]
 
+    def sources_used_up(self, rows: int) -> int:
+        """By the first `rows` rows. Each changes the mixture."""
+        if len(self.streams) == 1 or all(limit is None for limit in self._limits):
+            return 0
+        return sum(count == limit for count, limit in zip(self._counts_since_start(rows), self._limits, strict=True))
+
     def _counts_since_start(self, rows: int) -> list[int]:
         if self.length is not None:
             rows = min(rows, self.length)

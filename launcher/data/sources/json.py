@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from launcher.config.dataset import DataSource
-from launcher.data.sources.parts import FilePart, locate, numbered_lines, open_text, too_large
+from launcher.data.sources.parts import FilePart, locate, numbered_lines, open_text, too_blank, too_large
 from launcher.data.sources.records import MAX_RECORD_CHARS, BrokenRecord, NumberedRecord, RawRecord
 from launcher.errors import InputError
 
@@ -75,11 +75,13 @@ class _JsonStream:
 
     def peek(self) -> str:
         """Move to the next value or bracket, and return its first character; or "" at the end of the file."""
-        while True:
+        first_line = self.line
+        for _ in range(MAX_RECORD_CHARS // BUFFER_CHARS + 2):
             gap = BETWEEN_VALUES.match(self.buffer, self.position)
             self.advance(gap.end() if gap else self.position)
             if self.position < len(self.buffer) or not self._refill():
                 return self.buffer[self.position : self.position + 1]
+        raise too_blank(self.part, first_line)
 
     def array(self) -> Iterator[NumberedRecord]:
         """The values of the array whose bracket is at the position."""

@@ -187,8 +187,10 @@ def _json_object(folder: str, name: str, names: Collection[str]) -> JsonObject:
     if name not in names:
         return {}
     path = Path(folder, name)
+    with reading(str(path)):
+        text = path.read_bytes() if path.is_file() and path.stat().st_size < LARGEST_MANIFEST else b""
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size < LARGEST_MANIFEST else None
-    except (OSError, ValueError, RecursionError):
+        content = json.loads(text)
+    except (ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}

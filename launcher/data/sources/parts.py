@@ -25,6 +25,7 @@ LINE_SAFE_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "gb18030")
 LINE_SAFE_IF_DETECTED = ("cp949", "cp932", "euc_jis_2004", "big5hkscs")
 # At least as much as the encoding was detected from, so that a character beyond ASCII is among them.
 GUESS_SHOWN_WITHIN_CHARS = 2**22
+MAX_BLANK_LINES = 2**20
 
 
 class FileFormat(StrEnum):
@@ -105,7 +106,15 @@ def numbered_lines(part: FilePart) -> Iterator[tuple[int, str]]:
     """The part's lines with their ends, counted from 1 at the start of the part."""
     with open_text(part) as text:
         lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
+        blank_lines = blank_chars = 0
         for number, line in enumerate(lines, 1):
+            if line.isspace():
+                blank_lines += 1
+                blank_chars += len(line)
+                if blank_lines > MAX_BLANK_LINES or blank_chars > MAX_RECORD_CHARS:
+                    raise too_blank(part, number - blank_lines + 1)
+            else:
+                blank_lines = blank_chars = 0
             if len(line) > MAX_RECORD_CHARS:
                 raise too_large(part, number)
             # Files that were joined with cat keep their byte-order marks.
@@ -130,6 +139,13 @@ def locate(part: FilePart, line: int) -> str:
         before = _ByteRange(file, 0, part.start)
         lines_before = sum(block.count(b"\n") for block in iter(lambda: before.read(2**22), b""))
     return f"{part.path}:{lines_before + line}"
+
+
+def too_blank(part: FilePart, line: int) -> InputError:
+    limits = f"{MAX_BLANK_LINES:,} lines or {MAX_RECORD_CHARS:,} characters"
+    return InputError(
+        f"{locate(part, line)}: white space goes on for over {limits}.", "Is it the right file? If so, remove that."
+    )
 
 
 def too_large(part: FilePart, line: int) -> InputError:

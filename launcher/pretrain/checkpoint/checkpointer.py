@@ -10,16 +10,19 @@ from launcher import progress
 from launcher.config.training import CheckpointSettings, Precision
 from launcher.pretrain.checkpoint.export import export_live_model
 from launcher.pretrain.checkpoint.hf_files import HfFiles
-from launcher.pretrain.checkpoint.load import by_checkpoint_key
+from launcher.pretrain.checkpoint.load import by_checkpoint_key, load_checkpoint, shared_damage
 from launcher.pretrain.checkpoint.save import CheckpointWriter
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model.structure import stored_tensors
 from launcher.pretrain.optim.adamw import AdamW
 from launcher.runs import checkpoints
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.lease import check_inherited_claim
 from launcher.runs.manifest import CheckpointManifest, ExportMark, LaunchManifest, TrainState
-from launcher.runs.metrics import Saved
+from launcher.runs.metrics import Saved, TrainerEvent
 from launcher.runs.paths import FINAL
-from launcher.runs.resume import Start, has_final_model
+from launcher.runs.resume import Start, committed, count_saves, has_final_model
+from launcher.runs.side_files import restore_side_files
 
 
 class Checkpointer:
@@ -36,7 +39,7 @@ class Checkpointer:
         precision: Precision,
         start: Start,
         manifest: LaunchManifest,
-        on_saved: Callable[[Saved], None],
+        log_event: Callable[[TrainerEvent], None],
     ) -> None:
         """`manifest` is only written out. `hf_files` is called at most once, on rank 0."""
         self.folder = folder
@@ -48,8 +51,14 @@ class Checkpointer:
         self.precision = precision
         self.start = start
         self.manifest = manifest
-        self.on_saved = on_saved
-        self._writer = CheckpointWriter(self.context, folder, self.hf_files, keep_latest=settings.save_total_limit)
+        self.log_event = log_event
+        self._writer = CheckpointWriter(
+            self.context,
+            folder,
+            self.hf_files,
+            keep_latest=settings.save_total_limit,
+            on_commit=lambda manifest: log_event(committed(manifest)),
+        )
         self._sequence = self.context.run_on_main(self._tidy_and_count_saves)
         self._latest: ExportMark | None = None  # The checkpoint that this launch saved last, or resumed from.
         if start.is_own and start.checkpoint:
@@ -58,8 +67,11 @@ class Checkpointer:
     def is_due(self, step: int) -> bool:
         return step % self.settings.save_iters == 0
 
-    def save(self, state: TrainState, wait: bool = False) -> None:
-        """Saves each step once. Under async_save it returns before the checkpoint is whole, unless `wait`."""
+    def save(self, state: TrainState, wait: bool = False, is_checked: bool = True) -> None:
+        """Saves each step once. Under async_save it returns before the checkpoint is whole, unless `wait`.
+
+        `is_checked` says that the watch for divergence has had a look at these weights.
+        """
         progress.report(phase=progress.SAVING)
         if self._latest and self._latest.step == state.step:
             if wait:
@@ -74,11 +86,13 @@ class Checkpointer:
             state=dataclasses.replace(state),  # A copy, since training may go on while it is written.
             sequence=self._sequence,
             files={},
+            sound=is_checked and not state.open_spike,
         )
         tensors = by_checkpoint_key(stored_tensors(self.hf_model)) | self.optimizer.state_dict()
-        self._writer.write(tensors, manifest, in_background=self.settings.async_save and not wait)
+        in_background = self.settings.async_save and not wait
+        self._writer.write(tensors, manifest, in_background)
         self._latest = ExportMark(step=state.step, sequence=self._sequence)
-        self.on_saved(Saved(step=state.step, seconds=time.perf_counter() - began))
+        self.log_event(Saved(step=state.step, seconds=time.perf_counter() - began, in_background=in_background))
 
     def wait(self) -> None:
         """Until the save in the background has ended, if there is one. Raises its error."""
@@ -86,6 +100,26 @@ class Checkpointer:
 
     def raise_if_failed(self) -> None:
         self._writer.raise_if_failed()
+
+    def sound_before(self, step: int) -> list[Checkpoint]:
+        """The run's checkpoints from before `step` whose weights were seen to be sound, the latest first."""
+        self.wait()
+        saved = self.context.run_on_main(lambda: checkpoints.list_checkpoints(self.folder))
+        return [one for one in saved if one.lineage == self.start.lineage and one.manifest.sound and one.step < step]
+
+    def can_go_back_before(self, step: int) -> bool:
+        return any(checkpoint.manifest.data == self.manifest.data for checkpoint in self.sound_before(step))
+
+    def go_back_before(self, step: int) -> TrainState | None:
+        """Loads the latest of those that is whole, and returns its state. None if there is none."""
+        for checkpoint in self.sound_before(step):
+            is_same_data = checkpoint.manifest.data == self.manifest.data
+            if is_same_data and not shared_damage(checkpoint, self.context):
+                load_checkpoint(checkpoint, stored_tensors(self.hf_model), self.optimizer.state_dict(), strict=True)
+                self.optimizer.set_steps_taken(checkpoint.manifest.state.adam_step)
+                self._latest = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
+                return checkpoint.manifest.state
+        return None
 
     def export_final_model(self) -> None:
         """Writes final/. The weights must not have changed since the last `save`."""
@@ -99,7 +133,7 @@ class Checkpointer:
             precision=self.precision,
             mark=self._latest,
         )
-        self.on_saved(Saved(step=self._latest.step, seconds=time.perf_counter() - began, final=True))
+        self.log_event(Saved(step=self._latest.step, seconds=time.perf_counter() - began, final=True))
 
     def was_finished_before(self, step: int) -> bool:
         """Whether this launch resumed at `step`, and an earlier one has already made final/ of it."""
@@ -108,5 +142,9 @@ class Checkpointer:
         return self.context.run_on_main(lambda: has_final_model(self.start))
 
     def _tidy_and_count_saves(self) -> int:
+        check_inherited_claim()
         checkpoints.remove_unfinished(self.folder)
-        return max((checkpoint.sequence for checkpoint in checkpoints.list_checkpoints(self.folder)), default=0)
+        own = self.start.checkpoint if self.start.is_own else None
+        if own and not restore_side_files(own):
+            restore_side_files(own, made_again=self.hf_files())
+        return count_saves(self.folder)

@@ -1,7 +1,9 @@
 """Getting a model out: safetensors that plain transformers opens, or the old trainer's `.pt`."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,6 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from launcher import progress
 from launcher.config.model_folder import CONFIG_NAME
@@ -24,16 +27,22 @@ from launcher.config.training import Precision
 from launcher.errors import LaunchError
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
 from launcher.pretrain.checkpoint.layout import SavedLayout
-from launcher.pretrain.checkpoint.load import by_checkpoint_key, checksum_damage, read_tensors, stored_weights
-from launcher.pretrain.checkpoint.save import explaining_write_errors
+from launcher.pretrain.checkpoint.load import by_checkpoint_key, read_tensors, stored_weights
+from launcher.pretrain.checkpoint.shard_files import explaining_write_errors
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.pretrain.model.build import empty_model
+from launcher.pretrain.model.build import config_from, empty_model
 from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
 from launcher.pretrain.model.structure import DTYPES, stored_tensors
+from launcher.retry import retrying
 from launcher.runs.checkpoints import Checkpoint, commit, unfinished_folder
+from launcher.runs.integrity import checksum_damage, size_and_checksum
+from launcher.runs.lease import check_inherited_claim
 from launcher.runs.manifest import ExportMark
+from launcher.runs.side_files import read_side_files
 from launcher.runs.tool_calls import ExportFormat
 from launcher.storage import JsonObject, replacing
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_PARAMETERS = 2**30
 """Of one safetensors file, and so of what an export holds in memory. A block is never split, however large."""
@@ -69,7 +78,9 @@ def export_live_model(
         return gathered
 
     if context.is_main:
-        hf_files = hf_files | {CONFIG_NAME: _json_bytes(_for_auto_model(_config_in(dtype, hf_files)))}
+        config = _for_auto_model(_config_in(dtype, hf_files))
+        if config != json.loads(hf_files[CONFIG_NAME]):  # Left as it is, it can stand in for a checkpoint's.
+            hf_files = hf_files | {CONFIG_NAME: _json_bytes(config)}
         with _new_export(target, hf_files, mark) as folder:
             _write_safetensors(folder, layout, gather)
     else:
@@ -80,15 +91,11 @@ def export_live_model(
 
 def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat, precision: Precision | None) -> None:
     """Exports a saved model, in one process. A `precision` of None is the one that it was trained in."""
-    problem = checksum_damage(checkpoint)
-    if problem:
-        raise LaunchError(f"{checkpoint.path} is damaged: {problem}.", "Export another --step.")
+    problems = checksum_damage(checkpoint.path, checkpoint.tensor_files)
+    if problems:
+        raise LaunchError(f"{checkpoint.path} is damaged: {min(problems.values())}.", "Export another --step.")
     dtype = DTYPES[precision or checkpoint.manifest.precision]
-    hf_files = {
-        name: (checkpoint.path / name).read_bytes()
-        for name in checkpoint.manifest.files
-        if not name.endswith((".distcp", ".metadata"))
-    }
+    hf_files = _side_files_of(checkpoint)
     config = _config_in(dtype, hf_files)
     hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config) if format == "fm9g" else _for_auto_model(config))
     layout = SavedLayout(stored_weights(checkpoint), _empty_model_of(checkpoint, config, dtype), dtype)
@@ -105,6 +112,16 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
                 torch.save(weights_to_fm9g(read(list(layout.weights))), file)
         else:
             _write_safetensors(folder, layout, read)
+
+
+def _side_files_of(checkpoint: Checkpoint) -> HfFiles:
+    found = read_side_files(checkpoint)
+    for name in sorted(name for name, content in found.items() if content is None):
+        problem = f"{checkpoint.path / name} is damaged, and no other checkpoint of the run has the same file."
+        if name != GENERATION_CONFIG_NAME:
+            raise LaunchError(problem, "Resume the run, which writes it again; or export another --step.")
+        logger.warning(f"{problem} The export has none.")
+    return {name: content for name, content in found.items() if content is not None}
 
 
 def _config_in(dtype: torch.dtype, hf_files: HfFiles) -> JsonObject:
@@ -136,19 +153,23 @@ def _empty_model_of(checkpoint: Checkpoint, config: JsonObject, dtype: torch.dty
     if not model_class:
         hint = "Export it with the version that trained it, which run.json names."
         raise LaunchError(f"{checkpoint.path} is a {name}, which this version of transformers lacks.", hint)
-    return empty_model(model_class, model_class.config_class.from_pretrained(checkpoint.path), dtype)
+    return empty_model(model_class, config_from(config), dtype)
 
 
 @contextlib.contextmanager
 def _new_export(target: Path, hf_files: HfFiles, mark: ExportMark) -> Iterator[Path]:
     """A folder for the weights, which takes the name of `target` once they are written."""
     folder = unfinished_folder(target)
-    with explaining_write_errors(target):
+    try:
+        with explaining_write_errors(target):
+            retrying(lambda: write_hf_files(hf_files, folder), f"save {target}")
+            yield folder
+            files = retrying(lambda: [path for path in folder.rglob("*") if path.is_file()], f"save {target}")
+            checksums = {str(path.relative_to(folder)): size_and_checksum(path) for path in files}
+            check_inherited_claim()
+            commit(folder, target, mark.model_copy(update={"files": checksums}))
+    finally:
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        write_hf_files(hf_files, folder)
-        yield folder
-        commit(target, mark)
 
 
 def _split_into_files(layout: SavedLayout) -> dict[str, list[str]]:
@@ -169,13 +190,14 @@ def _write_safetensors(folder: Path, layout: SavedLayout, read: TensorReader) ->
     total_size = 0
     for file_name, names in files.items():
         tensors = layout.convert(read(names))
-        _write_safetensors_file(folder / file_name, tensors)
+        retrying(functools.partial(_write_safetensors_file, folder / file_name, tensors), f"write {file_name}")
         weight_map |= dict.fromkeys(tensors, file_name)
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         del tensors  # Before the next file's are read.
     if len(files) > 1:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        write_hf_files({hub_constants.SAFETENSORS_INDEX_FILE: _json_bytes(index)}, folder)
+        name = hub_constants.SAFETENSORS_INDEX_FILE
+        retrying(lambda: write_hf_files({name: _json_bytes(index)}, folder), f"write {name}")
 
 
 def _write_safetensors_file(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -1,7 +1,9 @@
 """The small files that make a folder of weights a Hugging Face model: config, generation settings and tokenizer."""
 
 import copy
+import json
 import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,8 +14,12 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from launcher.config.training import Precision
 from launcher.data.chat.template import trained_templates
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.data.tokenizers.templates import DEFAULT_FILE, read_templates, write_templates
+from launcher.data.tokenizers.templates import DEFAULT_FILE, OTHERS_FOLDER, write_templates
 from launcher.pretrain.model.structure import DTYPES
+from launcher.retry import FAULTS
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.manifest import FileChecksums
+from launcher.runs.side_files import read_side_files
 from launcher.storage import replacing
 
 HfFiles = dict[str, bytes]
@@ -26,7 +32,7 @@ def make_hf_files(
     tokenizer: Tokenizer,
     precision: Precision,
     chat_end_ids: Sequence[int] = (),
-    earlier: Path | None = None,
+    earlier: Checkpoint | None = None,
 ) -> HfFiles:
     """`source` is the file, folder or hub name that the model's config came from.
 
@@ -37,7 +43,10 @@ def make_hf_files(
     config.architectures = [type(model).__name__]
     config.dtype = DTYPES[precision]
     generation = _generation_config(source) or GenerationConfig.from_model_config(config)
-    inherited = _generation_config(str(earlier)) if earlier else None
+    earlier_files = {name: text for name, text in (read_side_files(earlier) if earlier else {}).items() if text}
+    inherited = None
+    if GENERATION_CONFIG_NAME in earlier_files:
+        inherited = GenerationConfig(eos_token_id=json.loads(earlier_files[GENERATION_CONFIG_NAME]).get("eos_token_id"))
     text_config = config.get_text_config()
     configs = [generation, config, text_config]
     end_ids = _end_ids([*configs, inherited], tokenizer, chat_end_ids)
@@ -54,8 +63,9 @@ def make_hf_files(
         tokenizer.save(folder)
         if tokenizer.chat_templates or chat_end_ids:
             write_templates(trained_templates(tokenizer), folder)
-        elif earlier and (earlier / DEFAULT_FILE).is_file():
-            write_templates(read_templates(str(earlier)), folder)
+        else:
+            templates = (DEFAULT_FILE, OTHERS_FOLDER)
+            write_hf_files({name: text for name, text in earlier_files.items() if name.startswith(templates)}, folder)
         # Not its save_pretrained, which refuses some published ones that transformers loads and uses.
         generation.to_json_file(folder / GENERATION_CONFIG_NAME)
         return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -66,8 +76,10 @@ def _generation_config(source: str) -> GenerationConfig | None:
         return None
     try:
         return GenerationConfig.from_pretrained(source)
-    except OSError:  # It has none.
-        return None
+    except OSError as error:
+        if error.errno in FAULTS:
+            raise
+        return None  # It has none.
 
 
 def _end_ids(configs: list[object], tokenizer: Tokenizer, chat_end_ids: Sequence[int]) -> list[int]:
@@ -75,6 +87,10 @@ def _end_ids(configs: list[object], tokenizer: Tokenizer, chat_end_ids: Sequence
     given = [getattr(config, "eos_token_id", None) for config in configs]  # Each is one id, a list, or None.
     named = [id for some in given for id in (some if isinstance(some, list) else [some]) if id is not None]
     return list(dict.fromkeys([*(id for id in named if id in tokenizer.marks), tokenizer.eos, *chat_end_ids]))
+
+
+def checksums_of(files: HfFiles) -> FileChecksums:
+    return {name: (len(content), zlib.crc32(content)) for name, content in files.items()}
 
 
 def write_hf_files(files: HfFiles, folder: Path) -> None:

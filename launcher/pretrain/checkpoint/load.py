@@ -1,6 +1,8 @@
 """Choosing a checkpoint by its content, and reading it on any layout of ranks."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -8,11 +10,15 @@ from torch import Tensor
 
 from launcher import progress
 from launcher.config.training import CheckpointSettings
+from launcher.errors import first_line
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.model.weights import matching_tensors, shapes_of
-from launcher.runs.checkpoints import Checkpoint, size_and_checksum
+from launcher.retry import StorageError, retrying
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.integrity import checksum_damage
 from launcher.runs.resume import Start, choose_start
 
+T = TypeVar("T")
 WEIGHT_PREFIX = "weight."
 """In a checkpoint's keys. The optimizer's tensors have prefixes of their own."""
 
@@ -30,28 +36,50 @@ def verified_start(
         start = context.run_on_main(lambda: choose_start(settings, pretrained_model, folder, known_damage))
         if not start.checkpoint:
             return start
-        own_problem = checksum_damage(start.checkpoint, context.rank, context.world_size)
-        problems = [problem for problem in context.all_gather(own_problem) if problem]
-        if not problems:
+        problem = shared_damage(start.checkpoint, context)
+        if not problem:
             return start
-        damaged[start.checkpoint.path] = problems[0]
+        damaged[start.checkpoint.path] = problem
 
 
-def checksum_damage(checkpoint: Checkpoint, rank: int = 0, world_size: int = 1) -> str | None:
-    """What is wrong with this rank's share of the files, if anything."""
-    for name, expected in sorted(checkpoint.manifest.files.items())[rank::world_size]:
+def shared_damage(checkpoint: Checkpoint, context: DistributedContext) -> str | None:
+    """What is wrong with its tensors, if anything. Every rank calls this, and reads a share of the files."""
+    own_files = dict(sorted(checkpoint.tensor_files.items())[context.rank :: context.world_size])
+
+    def own_damage() -> list[str]:
         try:
-            if size_and_checksum(checkpoint.path / name) != expected:
-                return f"{name} fails its checksum"
-        except OSError as error:
-            return f"{name} cannot be read ({error.strerror})"
-        progress.report(phase=progress.STARTING)
-    return None
+            return [*checksum_damage(checkpoint.path, own_files, _report_reading).values()]
+        except StorageError as error:
+            hint = f"{error.hint} If it stays unreadable, name an earlier checkpoint with --resume PATH."
+            raise StorageError(error.message, hint, error.kind, error.retryable) from None
+
+    return next((problems[0] for problems in context.run_on_all(own_damage) if problems), None)
+
+
+def _report_reading() -> None:
+    progress.report(phase=progress.STARTING)
+
+
+def _reading(checkpoint: Checkpoint, read: Callable[[dcp.FileSystemReader], T]) -> T:
+    """torch reports a read that failed as any of several errors. The files have just passed their checksums."""
+
+    def once() -> T:
+        try:
+            return read(dcp.FileSystemReader(checkpoint.path))
+        except dcp.CheckpointException as error:
+            causes = [cause for cause, _ in error.failures.values()]
+            if not all(isinstance(cause, OSError | RuntimeError | AssertionError) for cause in causes):
+                raise
+            if any(isinstance(cause, torch.OutOfMemoryError) for cause in causes):
+                raise
+            raise OSError(first_line(causes[0])) from None
+
+    return retrying(once, f"read {checkpoint.path}")
 
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The shapes and types of its weights, as tensors on the meta device, by their names in the model."""
-    entries = dcp.FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
+    entries = _reading(checkpoint, lambda reader: reader.read_metadata()).state_dict_metadata
     return {
         key.removeprefix(WEIGHT_PREFIX): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
         for key, entry in entries.items()
@@ -66,7 +94,7 @@ def by_checkpoint_key(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 def read_tensors(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
     """Fills `tensors`, which are given by checkpoint key."""
     # Each rank reads its own slices, and needs to agree with no other.
-    dcp.load(tensors, storage_reader=dcp.FileSystemReader(checkpoint.path), no_dist=True)
+    _reading(checkpoint, lambda reader: dcp.load(tensors, storage_reader=reader, no_dist=True))
 
 
 def load_checkpoint(

@@ -1,69 +1,50 @@
-"""Writing checkpoints with torch.distributed.checkpoint: whole or absent, in the background if asked."""
+"""Writing checkpoints with torch.distributed.checkpoint: whole or absent, read back, in the background if asked."""
 
-import contextlib
 import logging
-import re
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from launcher.errors import FailureKind, LaunchError, first_line
-from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
+from launcher import retry
+from launcher.errors import FailureKind, LaunchError
+from launcher.pretrain.checkpoint.hf_files import HfFiles, checksums_of, write_hf_files
+from launcher.pretrain.checkpoint.shard_files import explaining_write_errors, write_shards
 from launcher.pretrain.distributed.context import DistributedContext, new_control_group
 from launcher.pretrain.distributed.shards import local_shard
 from launcher.runs import checkpoints
+from launcher.runs.integrity import checksum_damage
+from launcher.runs.lease import check_inherited_claim
 from launcher.runs.manifest import CheckpointManifest, FileChecksums
-from launcher.units import size
+from launcher.runs.retention import prune
 
 logger = logging.getLogger(__name__)
 
-# torch and safetensors pass a failed write on without its errno. torch.save reports a short one as "unexpected pos".
-DISK_FULL = re.compile("No space left|quota exceeded|File too large|unexpected pos")
-# A lone rank saves and loads without a process group on purpose.
-warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-
-
-@contextlib.contextmanager
-def explaining_write_errors(target: Path) -> Iterator[None]:
-    """Turns a failed write into a LaunchError with a plain message."""
-    try:
-        yield
-    except dcp.CheckpointException as error:
-        raise _write_error(target, [cause for cause, _ in error.failures.values()]) from None
-    except OSError as error:
-        raise _write_error(target, [error]) from None
-
-
-def _write_error(target: Path, causes: list[BaseException]) -> LaunchError:
-    if any(DISK_FULL.search(f"{cause} {cause.__context__}") for cause in causes):
-        nearest_folder = next(folder for folder in target.absolute().parents if folder.exists())
-        free = shutil.disk_usage(nearest_folder).free
-        return LaunchError(
-            f"Cannot save {target}: the disk is full or over its quota ({size(free)} free).",
-            "Earlier checkpoints are unharmed. Free some space or set --save_total_limit, then resume.",
-            FailureKind.DISK,
-        )
-    message = f"Cannot save {target}: {first_line(causes[0])}"
-    return LaunchError(message, "Earlier checkpoints are unharmed.", FailureKind.SAVE, retryable=True)
+# To give up on a save is to lose every step since the last, so a person gets time to free some space.
+SAVE_PATIENCE_FACTOR = 5
 
 
 class CheckpointWriter:
     """Writes one checkpoint at a time into `folder`. Every rank has one, and makes the same calls."""
 
     def __init__(
-        self, context: DistributedContext, folder: Path, hf_files: Callable[[], HfFiles], keep_latest: int | None
+        self,
+        context: DistributedContext,
+        folder: Path,
+        hf_files: Callable[[], HfFiles],
+        keep_latest: int | None,
+        on_commit: Callable[[CheckpointManifest], None],
     ) -> None:
-        """`hf_files` is called on rank 0 alone, as a part of each write: saving a tokenizer takes a while."""
+        """Both callbacks run on rank 0 alone, as a part of each write: saving a tokenizer takes a while."""
         self.context = context
         self.folder = folder
         self.hf_files = hf_files
         self.keep_latest = keep_latest
+        self.on_commit = on_commit
         # A group of its own: a save in the background on the trainer's would mix up their collectives.
         self._group = new_control_group(context.dims)
         self._thread = ThreadPoolExecutor(1, "save")
@@ -100,35 +81,64 @@ class CheckpointWriter:
         return self._host_copies
 
     def _write(self, tensors: dict[str, Tensor], manifest: CheckpointManifest) -> None:
-        context = self.context
+        """Every rank gets the same error, so all try again together."""
         target = self.folder / str(manifest.step)
-        unfinished = checkpoints.unfinished_folder(target)
+        pauses = retry.pauses(SAVE_PATIENCE_FACTOR * retry.patience())
+        while True:
+            try:
+                self._write_once(tensors, manifest, target)
+                break
+            except LaunchError as error:
+                pause = next(pauses, None) if error.kind in (FailureKind.DISK, FailureKind.SAVE) else None
+                if pause is None:
+                    raise
+                if pause >= retry.WORTH_A_WARNING_S:
+                    logger.warning(f"{error.message} Trying again.")
+            time.sleep(pause)
+        if self.keep_latest:
+            self.context.run_on_main(lambda: self._prune(target), self._group)
 
-        def own_checksums() -> FileChecksums:
-            with explaining_write_errors(target):
-                own_shards = unfinished.glob(f"__{context.rank}_*")
-                return {path.name: checkpoints.size_and_checksum(path) for path in own_shards}
+    def _write_once(self, tensors: dict[str, Tensor], manifest: CheckpointManifest, target: Path) -> None:
+        context = self.context
 
+        def begin() -> Path:
+            check_inherited_claim()
+            return checkpoints.unfinished_folder(target)
+
+        unfinished = context.run_on_main(begin, self._group)
         try:
             with explaining_write_errors(target):
-                storage = dcp.FileSystemWriter(unfinished)
-                dcp.save(tensors, storage_writer=storage, process_group=self._group, no_dist=context.world_size == 1)
+                own = write_shards(tensors, unfinished, context, self._group)
             shards: FileChecksums = {}
-            for checksums in context.run_on_all(own_checksums, self._group):
+            for checksums in context.run_on_all(lambda: _read_back(unfinished, own, target), self._group):
                 shards.update(checksums)
-            context.run_on_main(lambda: self._commit(target, shards, manifest), self._group)
+            context.run_on_main(lambda: self._commit(unfinished, target, shards, manifest), self._group)
         except LaunchError:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            if context.is_main:
+                shutil.rmtree(unfinished, ignore_errors=True)
             raise
 
-    def _commit(self, target: Path, shards: FileChecksums, manifest: CheckpointManifest) -> None:
-        unfinished = checkpoints.unfinished_folder(target)
+    def _commit(self, unfinished: Path, target: Path, shards: FileChecksums, manifest: CheckpointManifest) -> None:
         with explaining_write_errors(target):
             hf_files = self.hf_files()
             write_hf_files(hf_files, unfinished)
-            others = {name: checkpoints.size_and_checksum(unfinished / name) for name in [".metadata", *hf_files]}
-            moved_to = checkpoints.commit(target, manifest.model_copy(update={"files": shards | others}))
-            if moved_to:
-                logger.info(f"The earlier {target} was moved to {moved_to.name}.")
-            if self.keep_latest:
-                checkpoints.prune(self.folder, self.keep_latest)
+            others = _read_back(unfinished, checksums_of(hf_files), target)
+            check_inherited_claim()
+            moved_to = checkpoints.commit(unfinished, target, manifest.model_copy(update={"files": shards | others}))
+        if moved_to:
+            logger.info(f"The earlier {target} was moved to {moved_to.name}.")
+        self.on_commit(manifest)
+
+    def _prune(self, newest: Path) -> None:
+        assert self.keep_latest
+        check_inherited_claim()
+        prune(newest, self.keep_latest)
+
+
+def _read_back(folder: Path, written: FileChecksums, target: Path) -> FileChecksums:
+    """Returns `written`, once the disk has been seen to hold that."""
+    with explaining_write_errors(target):
+        problems = checksum_damage(folder, written, from_disk=True)
+        if problems:
+            raise OSError(f"when it is read back, {min(problems.values())}")
+    return written

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher import retry
 from launcher.config.job import JobPaths
 from launcher.config.training import LoggingSettings
 from launcher.console import ROUTINE, ProgressBar
@@ -17,13 +18,26 @@ from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.metrics.tensorboard import TensorBoardWriter
 from launcher.pretrain.metrics.totals import Totals
 from launcher.pretrain.model.structure import trained_parameters
+from launcher.retry import StorageError
+from launcher.runs.append_log import AppendLog
+from launcher.runs.lease import Claim, Fence
 from launcher.runs.manifest import TrainState
-from launcher.runs.metrics import EvalMetrics, Evaluated, StepMetrics, TrainerEvent
+from launcher.runs.metrics import (
+    EvalMetrics,
+    Evaluated,
+    RolledBack,
+    StepMetrics,
+    TrainerEvent,
+    latest_evaluation,
+    latest_step,
+)
 from launcher.runs.paths import INSPECT, METRICS, TRAINER_EVENTS
 from launcher.units import GIB, duration, size
 
 logger = logging.getLogger(__name__)
 
+CLAIM_HOLDS_S = 1
+LAST_TRIES_S = 10
 STEPS_TO_PEAK_MEMORY = 2
 """By then everything that a step needs has been allocated."""
 
@@ -73,15 +87,35 @@ class MetricsLogger:
         self._bar = ProgressBar()
         self._mfu_meter: MfuMeter | None = None
         self._tensorboard: TensorBoardWriter | None = None
+        self._metrics_log = AppendLog(self.log_dir / METRICS)
+        self._events_log = AppendLog(self.log_dir / TRAINER_EVENTS)
+        self._inspect_log = AppendLog(self.log_dir / INSPECT)
+        self._fence = Fence(Claim.inherited(), CLAIM_HOLDS_S)
         if self.context.is_main:
-            self.log_dir.mkdir(parents=True, exist_ok=True)
             self._mfu_meter = MfuMeter.of(model.hf_model, self.context)
             if paths.tensorboard:
                 self._tensorboard = TensorBoardWriter(paths.tensorboard, first_step)
 
     def log_event(self, event: TrainerEvent) -> None:
         if self.context.is_main:
-            event.append_to(self.log_dir / TRAINER_EVENTS)
+            self._write(self._events_log, event.to_line())
+
+    def log_rollback(self, event: RolledBack) -> None:
+        self.log_event(event)
+        if self._tensorboard:
+            self._tensorboard.void_after(event.spike.ended or 0)
+
+    def logged_before(self) -> tuple[int, int | None]:
+        """The last step that metrics.jsonl has, and the last that it has an evaluation of."""
+
+        def read() -> tuple[int, int | None]:
+            try:
+                step, evaluation = latest_step(self._metrics_log.path), latest_evaluation(self._metrics_log.path)
+            except StorageError:
+                return 0, None
+            return step.step if step else 0, evaluation.step if evaluation else None
+
+        return self.context.run_on_main(read)
 
     def log_step(self, state: TrainState, report: StepReport) -> None:
         """`state` already counts the step."""
@@ -97,7 +131,7 @@ class MetricsLogger:
         if not self.context.is_main:
             return
         line = EvalMetrics(step=step, eval_loss=totals.loss, eval_perplexity=totals.perplexity, time=time.time())
-        line.append_to(self.log_dir / METRICS)
+        self._write(self._metrics_log, line.to_line())
         if self._tensorboard:
             self._tensorboard.write_evaluation(line, totals.loss_by_task)
         self.log_event(Evaluated(step=step, seconds=seconds))
@@ -109,8 +143,7 @@ class MetricsLogger:
             return
         table = parameter_table(self._parameters, self.context, step)
         if self.context.is_main:
-            with (self.log_dir / INSPECT).open("a", encoding="utf-8") as file:
-                print(table, file=file)
+            self._write(self._inspect_log, f"{table}\n".encode())
         if self.settings.print_inspect:
             logger.log(ROUTINE, table)
 
@@ -119,9 +152,25 @@ class MetricsLogger:
             self.log_parameters(step)
 
     def close(self) -> None:
+        """Gives what could not be written a last few tries."""
         self._bar.close()
+        logs = [self._metrics_log, self._events_log, self._inspect_log]
         if self._tensorboard:
-            self._tensorboard.close()
+            logs.append(self._tensorboard.log)
+        for pause in (0, *retry.pauses(min(retry.patience(), LAST_TRIES_S))):
+            logs = [log for log in logs if log.waiting_bytes and not self._fence.is_lost()]
+            if not logs:
+                return
+            time.sleep(pause)
+            for log in logs:
+                log.flush()
+        for log in logs:
+            if log.waiting_bytes:
+                logger.warning(f"{log.path} lacks its last lines, since it could not be written.")
+
+    def _write(self, log: AppendLog, record: bytes) -> None:
+        self._fence.check()
+        log.write(record)
 
     def _write_step(self, state: TrainState, report: StepReport) -> None:
         assert self._mfu_meter
@@ -139,7 +188,7 @@ class MetricsLogger:
             mfu=self._mfu_meter.mfu(report.totals, report.seconds),
             memory_gib=self.memory.used_bytes() / GIB,
         )
-        line.append_to(self.log_dir / METRICS)
+        self._write(self._metrics_log, line.to_line())
         if self._tensorboard:
             self._tensorboard.write_step(line, report.totals.loss_by_task)
         self._show_step(line)

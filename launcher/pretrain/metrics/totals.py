@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from launcher import progress
+from launcher.data.cache.blocks import CacheError
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.tensor_parallel import tp_share
 from launcher.pretrain.model.inputs import MicroBatch
@@ -57,14 +58,23 @@ class PendingTotals:
     context: DistributedContext
     tasks: list[str]
     vector: Tensor
-    """(2 * tasks + 4,), in the order in which `wait` takes it apart."""
+    """(2 * tasks + 5,), in the order in which `wait` takes it apart."""
+    own_error: CacheError | None
+
+    @property
+    def lacks_rows(self) -> Tensor:
+        """Whether any rank could not read its rows."""
+        return self.vector[-2] > 0
 
     @property
     def squared_grad_norm(self) -> Tensor:
         return self.vector[-1]
 
     def wait(self) -> Totals:
-        *by_task, tokens, attention_pairs, stop_votes, squared_grad_norm = self.context.to_host(self.vector)
+        """Raises CacheError on all ranks if any could not read its rows."""
+        *by_task, tokens, attention_pairs, stop_votes, errors, squared_grad_norm = self.context.to_host(self.vector)
+        if errors:
+            raise next(error for error in self.context.all_gather(self.own_error) if error)
         return Totals(
             tasks=self.tasks,
             task_losses=by_task[: len(self.tasks)],
@@ -85,6 +95,7 @@ class Accumulator:
         self._by_task = torch.zeros(2, len(tasks), dtype=torch.float64, device=context.device)  # Losses; targets.
         self._tokens = 0
         self._attention_pairs = 0
+        self._error: CacheError | None = None
 
     def add(self, batch: MicroBatch, losses: Tensor) -> None:
         """`losses` are those of this rank's share of the batch's targets."""
@@ -92,6 +103,7 @@ class Accumulator:
         task_numbers = torch.arange(len(self.tasks), device=target_tasks.device)
         is_of_task = target_tasks == task_numbers.unsqueeze(1)  # (tasks, targets)
         self._by_task += torch.stack([(is_of_task * losses.double()).sum(1), is_of_task.sum(1)])
+        self._error = self._error or batch.error
         if self.context.tp_rank == 0:  # The others see the same rows.
             self._tokens += batch.tokens
             self._attention_pairs += batch.attention_pairs
@@ -100,6 +112,7 @@ class Accumulator:
         """Every rank calls this. Its part of the gradient's norm, and its vote on stopping, travel along."""
         if squared_grad_norm is None:
             squared_grad_norm = self._by_task.new_zeros(())
-        counts = self.context.counts_to_device([self._tokens, self._attention_pairs, progress.stop_requested()])
+        votes = [progress.stop_requested(), self._error is not None]
+        counts = self.context.counts_to_device([self._tokens, self._attention_pairs, *votes])
         vector = torch.cat([self._by_task.flatten(), counts, squared_grad_norm.reshape(1)])
-        return PendingTotals(self.context, self.tasks, self.context.all_reduce(vector))
+        return PendingTotals(self.context, self.tasks, self.context.all_reduce(vector), self._error)

@@ -38,7 +38,7 @@ def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> Pr
         if not spec.config and download_adapter_config(spec.name):
             spec = load_model_spec(spec.name)  # Now its base's.
         if os.path.isfile(spec.name) and "auto_map" not in spec.config:
-            config = _config_from(recipe_for(spec).config_defaults(max_length) | spec.config)
+            config = config_from(recipe_for(spec).config_defaults(max_length) | spec.config)
         else:
             config = AutoConfig.from_pretrained(spec.name, trust_remote_code=trust_remote_code)
     except InputError:
@@ -55,7 +55,7 @@ def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> Pr
     return config
 
 
-def _config_from(values: JsonObject) -> PreTrainedConfig:
+def config_from(values: JsonObject) -> PreTrainedConfig:
     """By way of a file, since AutoConfig.for_model skips some of the reading, such as how infinity is spelt."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG_NAME).write_text(json.dumps(values))

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from launcher.data.cache.blocks import CacheError
 from launcher.data.sampling.mixture import IGNORED, Batch
 from launcher.data.sampling.shuffle import positions_within
 from launcher.pretrain.distributed.context import DistributedContext
@@ -42,6 +43,8 @@ class MicroBatch:
     """Without padding."""
     attention_pairs: int
     """The sum of the squares of the documents' lengths."""
+    error: CacheError | None = None
+    """Why it is only padding, where it should have had rows."""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class AdamW:
         state.update({f"exp_avg_sq.{name}": tensor for name, tensor in self.exp_avg_sq.items()})
         return state
 
+    def set_steps_taken(self, steps: int) -> None:
+        for count in self.steps.values():
+            count.fill_(steps)
+
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None

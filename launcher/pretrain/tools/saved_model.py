@@ -13,7 +13,7 @@ from launcher.data.tokenizers.locate import choose_tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.checkpoint.export import export_checkpoint
 from launcher.pretrain.distributed.context import choose_device
-from launcher.runs.checkpoints import Checkpoint, unfinished_folder
+from launcher.runs.checkpoints import UNFINISHED, Checkpoint
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SavedModel:
 def load_saved_model(checkpoint: Checkpoint, settings: ModelSettings, fm9g_vocab: str) -> SavedModel:
     """On a GPU in the precision that it was trained in, and on a CPU in fp32."""
     device = choose_device()
-    with tempfile.TemporaryDirectory(prefix=unfinished_folder(Path("export")).name) as scratch:
+    with tempfile.TemporaryDirectory(prefix=UNFINISHED) as scratch:
         folder = Path(scratch, "model")
         export_checkpoint(checkpoint, folder, "hf", precision=None if device.type == "cuda" else "fp32")
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=settings.trust_remote_code).to(device)

@@ -1,0 +1,117 @@
+"""Reading every stored byte of a run, and naming what is not as it was written. Nothing is changed."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from launcher.data.cache.index import RowSummary, SourceRows
+from launcher.errors import LaunchError
+from launcher.runs.checkpoints import Checkpoint, read_checkpoint, step_folders, was_checkpoint
+from launcher.runs.integrity import checksum_damage
+from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, ExportMark, FileChecksums
+from launcher.runs.paths import RunPaths
+from launcher.runs.record import RunRecord
+from launcher.storage import Record
+
+OF_TENSORS = "A resume passes this checkpoint over."
+OF_SIDE_FILE = "A resume needs none of it, and writes it again."
+OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
+OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
+OF_UNREADABLE = "It may be whole. Verify again once the file system works."
+
+
+class Damage(Record):
+    path: str
+    problem: str
+    remedy: str
+    is_unreadable: bool = False
+    """If so, it is not known to be damaged."""
+
+
+class Verification(Record):
+    """The fields of `fmlaunch verify --json`."""
+
+    run_id: str
+    checked: list[str]
+    """The checkpoints, the export and the row indexes."""
+    damage: list[Damage]
+    unchecked: list[str]
+    """What could not be checked, and why."""
+
+
+def verify_run(paths: RunPaths, on_start: Callable[[str], None] = lambda _: None) -> Verification:
+    """`on_start` is told of each thing before it is read."""
+    result = Verification(run_id=paths.run_id, checked=[], damage=[], unchecked=[])
+
+    def check(path: Path, damage: Iterator[Damage]) -> None:
+        on_start(str(path))
+        try:
+            found = list(damage)
+        except LaunchError as error:
+            found = [Damage(path=str(path), problem=error.message, remedy=OF_UNREADABLE, is_unreadable=True)]
+        if path.exists() or not path.name.isdecimal():  # Otherwise the run has pruned it meanwhile.
+            result.checked.append(str(path))
+            result.damage.extend(found)
+
+    check(paths.record, _record_damage(paths))
+    checkpoints: list[Checkpoint] = []
+    for folder in sorted(step_folders(paths.checkpoints), key=lambda path: -int(path.name)):
+        if was_checkpoint(folder):
+            check(folder, _checkpoint_damage(folder, checkpoints))
+    if paths.final.is_dir():
+        check(paths.final, _export_damage(paths.final, result.unchecked))
+
+    latest = max(checkpoints, key=lambda checkpoint: checkpoint.sequence, default=None)
+    if latest and not latest.manifest.row_indexes:
+        result.unchecked.append("The token cache: version 0.1.0 did not record which of its files a run uses.")
+    for name in latest.manifest.row_indexes if latest else ():
+        prefix = Path(os.path.normpath(paths.checkpoints / name))
+        if prefix.with_suffix(".json").exists():
+            check(prefix, _cache_damage(prefix, result.unchecked))
+        else:
+            result.unchecked.append(f"{prefix} is no longer in the token cache; the run's next start makes it again.")
+    return result
+
+
+def _file_damage(folder: Path, files: FileChecksums, remedy: str) -> Iterator[Damage]:
+    for name, problem in checksum_damage(folder, files, from_disk=True).items():
+        yield Damage(path=str(folder / name), problem=problem.removeprefix(f"{name} "), remedy=remedy)
+
+
+def _record_damage(paths: RunPaths) -> Iterator[Damage]:
+    """It is written twice, and the copy serves as its checksum."""
+    record = RunRecord.read(paths.record)
+    copies = [RunRecord.read(path) for path in paths.launches.glob("*.json")]
+    if not record or (copies and record not in copies):
+        problem = "differs from every launch's own record" if record else "is garbled"
+        yield Damage(path=str(paths.record), problem=problem, remedy=f"Copy the newest of {paths.launches} over it.")
+
+
+def _checkpoint_damage(folder: Path, readable: list[Checkpoint]) -> Iterator[Damage]:
+    """Adds it to `readable`, if its manifest is."""
+    checkpoint = read_checkpoint(folder)
+    if not checkpoint:
+        yield Damage(path=str(folder / MANIFEST_NAME), problem="is missing or garbled", remedy=OF_TENSORS)
+        return
+    readable.append(checkpoint)
+    yield from _file_damage(folder, checkpoint.tensor_files, OF_TENSORS)
+    yield from _file_damage(folder, checkpoint.side_files, OF_SIDE_FILE)
+
+
+def _export_damage(folder: Path, unchecked: list[str]) -> Iterator[Damage]:
+    mark = ExportMark.read(folder / EXPORT_MARK_NAME)
+    if not mark:
+        yield Damage(path=str(folder / EXPORT_MARK_NAME), problem="is missing or garbled", remedy=OF_FINAL)
+    elif not mark.files:
+        unchecked.append(f"{folder}: version 0.1.0 stored no checksums for it.")
+    else:
+        yield from _file_damage(folder, mark.files, OF_FINAL)
+
+
+def _cache_damage(prefix: Path, unchecked: list[str]) -> Iterator[Damage]:
+    summary = RowSummary.read(prefix.with_suffix(".json"))
+    if summary and summary.checked_bytes is None:
+        unchecked.append(f"{prefix}: version 0.1.0 stored no checksums for the order of its rows.")
+    damaged = SourceRows("", prefix, summary).damaged_files() if summary else [prefix.with_suffix(".json")]
+    for path in damaged:
+        yield Damage(path=os.path.normpath(path), problem="is missing, or fails its checksum", remedy=OF_CACHE)

@@ -1,0 +1,1 @@
+"""Noticing that training has gone wrong, and going back."""
