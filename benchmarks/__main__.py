@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, data, launching, recovery, shakespeare, training
+from benchmarks import chats, data, launching, recovery, shakespeare, supervisors, training
 from benchmarks.harness import Options, describe_machine
 
 USUAL = {
@@ -23,7 +23,7 @@ USUAL = {
     "chats": chats.run,
 }
 NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to_loss}
-ON_REQUEST = {"recovery": recovery.run}
+ON_REQUEST = {"recovery": recovery.run, "supervisors": supervisors.run}
 
 
 def main():
@@ -33,12 +33,13 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--text", type=Path, help=f"Tiny Shakespeare, for {' and '.join(NEED_TEXT)}")
     parser.add_argument("--launch", default="", help="fmlaunch flags for recovery, such as a scheduler's")
+    parser.add_argument("--faults", type=int, default=200, help="for recovery")
     args = parser.parse_args()
     names = args.names or [*USUAL, *(NEED_TEXT if args.text else ())]
     for name in names:
         if name not in benchmarks or (name in NEED_TEXT and not (args.text and args.text.is_file())):
             parser.error(f"{name} is no benchmark, or needs --text FILE")
-    options = Options(args.repeats, args.text and args.text.absolute(), args.launch)
+    options = Options(args.repeats, args.text and args.text.absolute(), args.launch, args.faults)
     print(f"{describe_machine()}; Python {platform.python_version()}; median (lowest to highest) of {args.repeats}")
     sys.stdout.reconfigure(line_buffering=True)
     for name in names:

@@ -34,6 +34,7 @@ class Options:
     repeats: int
     text: Path | None
     launch: str
+    faults: int
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from subprocess import DEVNULL
 import psutil
 
 from benchmarks import harness
-from benchmarks.harness import FMLAUNCH, in_turn, launch, report, spread
+from benchmarks.harness import FMLAUNCH, MEASURED, in_turn, launch, peak_bytes, report, spread
 
 # The libraries that a dry run loads. pydantic imports most of itself only for the first model.
 FLOOR = "import chardet, click, psutil, pydantic, pynvml\nclass Model(pydantic.BaseModel):\n    value: int = 1\nModel()"
@@ -84,5 +84,16 @@ def scale(options):
         seconds(*FMLAUNCH, "plan", "--config=8b", "--gpu=A100-40", "--batch_size=8", "--json")
         for _ in range(options.repeats)
     ]
+    _long_run(options)
     for title, times in ((f"Listing {RUNS:,} runs", listing), ("A plan with suggestions", planning)):
         print(f"{title}: {spread(times)} s; under 1 s, {'met' if statistics.median(times) < 1 else 'MISSED'}")
+
+
+def _long_run(options):
+    metrics = Path("data/checkpoints/logs/first/metrics.jsonl")
+    line = json.loads(metrics.read_text().splitlines()[0])
+    with metrics.open("w") as file:
+        file.writelines(json.dumps(line | {"step": step}) + "\n" for step in range(1, 10**6 + 1))
+    looks = [harness.run([*MEASURED, *FMLAUNCH, "status", "first"]) for _ in range(options.repeats)]
+    mebibytes = spread([peak_bytes(look) / 2**20 for look in looks], 0)
+    print(f"`status` of a million steps: {spread([look.seconds for look in looks])} s, {mebibytes} MiB; 2 s and 200 MB")

@@ -35,7 +35,7 @@ STEPS_PER_FAULT = 30
 EARLIEST_FAULT_STEP = 12
 MAX_RESTARTS = 3
 SMALL_RUN = {
-    "model_config": str(BUNDLED / MODEL / "tiny.json"),
+    "model_config": str(BUNDLED / MODEL / "drill.json"),
     "dataset_config": str(BUNDLED / DATASET / "tiny.json"),
     "tokenizer_path": "bytes",
     "batch_size": 4,
@@ -157,7 +157,7 @@ class _Observer:
         ]
         self._paths = paths
         self._current: DealtFault | None = None
-        self._seen_at = 0.0
+        self._seen_at = self._looked_at = time.monotonic()
         self._trainings_before = 0
         self._relaunched_for: int | None = None
 
@@ -166,10 +166,15 @@ class _Observer:
         is_new = dealt is not None and dealt != self._current
         self._look_for_recovery(is_overtaken=is_new)
         if dealt and is_new:
+            # One that ends no attempt may have come and gone between two looks.
+            for missed in self.results[self._current.number + 1 if self._current else 0 : dealt.number]:
+                missed.dealt = missed.checkpoint_whole = True
+                missed.recovery_s, missed.repeated = time.monotonic() - self._looked_at, 0
             self._current, self._seen_at = dealt, time.monotonic()
             self._trainings_before = len(self._trainings())
             self.results[dealt.number].dealt = True
             self.results[dealt.number].step = dealt.step
+        self._looked_at = time.monotonic()
 
     def claim_relaunch(self) -> bool:
         """Whether the run has ended for a preemption of ours, for which it has not been launched again yet."""

@@ -13,6 +13,8 @@ from launcher.config.loose_json import LocatedObject, parse_loose_json
 from launcher.config.values import parse_value
 from launcher.config.yaml import parse_yaml
 from launcher.errors import InputError, raise_all, shorten
+from launcher.retry import retrying
+from launcher.shared_fs import open_fresh
 
 MAX_BYTES = 10_000_000
 MAX_COMPLAINTS = 100
@@ -20,11 +22,15 @@ MAX_COMPLAINTS = 100
 
 def read_text(path: Path) -> tuple[str, list[str]]:
     """A small text file in any usual encoding, with its line ends made `\\n`; and warnings about it."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+
+    def read() -> bytes:
+        try:
+            with open_fresh(path) as file:
+                return file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+
+    raw = retrying(read, f"read {path}")
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 10 MB, too large for a config.", "Is it a data file? Use --data.")
     encoding = detect_content(raw).encoding

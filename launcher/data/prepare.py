@@ -13,6 +13,7 @@ from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.wanted import WantedRows, wanted_rows
 from launcher.errors import InputError
 from launcher.formats import DATA_RULES
+from launcher.retry import retrying
 from launcher.runs.manifest import CheckpointManifest
 from launcher.runs.resume import data_has_changed
 
@@ -31,6 +32,10 @@ SETTINGS_OF_ROWS = ("data", "src_txt", "tgt_txt", "stage")
 
 def prepare_data(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress = lambda _: None) -> RunData:
     """The run's rows, from the cache. Every rank may call this at once; they share what has to be built."""
+    return retrying(lambda: _prepare(config, tokenizer, on_progress), "read the data or its cache")
+
+
+def _prepare(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress) -> RunData:
     resumed = config.resumed
     if resumed:
         DATA_RULES.check(resumed.data_rules, f"The checkpoint of step {resumed.step}")

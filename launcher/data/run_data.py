@@ -15,7 +15,7 @@ from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.wanted import EVALUATION_SEED, WantedRows
 from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.formats import DATA_RULES
-from launcher.retry import StorageError
+from launcher.retry import FAULTS, StorageError
 from launcher.storage import digest
 
 ENCODING_GUESSES_SHOWN = 10
@@ -75,6 +75,8 @@ def writing_cache(cache_dir: str) -> Iterator[None]:
             raise LaunchError(error.message, hint, error.kind) from None
         raise InputError(error.message, hint) from None
     except OSError as error:
+        if error.errno in FAULTS:
+            raise
         kind = InputError if isinstance(error, NotADirectoryError | PermissionError) else LaunchError
         raise kind(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
 

@@ -202,3 +202,21 @@ def test_a_trainer_that_has_lost_its_lease_writes_nothing_more(monkeypatch):
     with pytest.raises(LeaseLostError):
         run.train()
     assert os.listdir(paths().checkpoints) == ["2"]
+
+
+@pytest.mark.slow
+def test_a_resume_survives_an_error_at_any_one_file_operation():
+    flags = {"eval_share": 0.1, "eval_iters": 1, "save_total_limit": 1, "lr_scheduler": "constant"}
+    unbroken = train("unbroken", train_iters=3, **flags)
+    train(train_iters=2, **flags)
+    args = entry_args(train_iters=3, **flags)
+    shutil.copytree("data", "before")
+    with failing(lambda *_: False) as operations:
+        build_trainer(parse_trainer_args(args)).train()
+    for number, operation in enumerate(operations, 1):
+        shutil.rmtree("data")
+        shutil.copytree("before", "data")
+        with failing(lambda count, *_, number=number: count == number):
+            build_trainer(parse_trainer_args(args)).train()
+        assert (losses(), steps_kept()[0], paths().final.exists()) == (unbroken, 3, True), operation
+        assert len(paths().metrics.read_text().splitlines()) == 6, operation

@@ -18,7 +18,9 @@ _watchers = []
 
 def _on_event(event, arguments):
     if _watchers and event in EVENTS and isinstance(arguments[0], str | Path):
-        _watchers[-1](event, os.path.abspath(arguments[0]))
+        path = os.fspath(arguments[0])
+        if os.sep in path or os.path.exists(path):  # rmtree's bare names are not the working directory's.
+            _watchers[-1](event, os.path.abspath(path))
 
 
 sys.addaudithook(_on_event)

@@ -8,7 +8,6 @@ from launcher.data.run_data import RunData
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.retry import retrying
 
 
 def prepare_shared_data(config: DataConfig, tokenizer: Tokenizer, context: DistributedContext) -> RunData:
@@ -19,18 +18,15 @@ def prepare_shared_data(config: DataConfig, tokenizer: Tokenizer, context: Distr
         progress.report(phase=progress.PREPARING, prepared=share)
         bar.show("preparing", share, 1)
 
-    def prepare() -> RunData:
-        return retrying(lambda: prepare_data(config, tokenizer, show), "read the data")
-
     data = None
     if context.local_rank == 0:
         try:
-            data = prepare()
+            data = prepare_data(config, tokenizer, show)
         finally:
             bar.close()
     context.barrier()
     if data is None:
-        data = prepare()
+        data = prepare_data(config, tokenizer, show)
     if len(set(context.all_gather(data.fingerprint))) > 1:
         raise InputError("The nodes read different data under the same paths.", "Put the data on a shared file system.")
     progress.report(phase=progress.STARTING)
