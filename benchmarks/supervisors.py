@@ -61,6 +61,8 @@ def requests_per_second():
 def simulate(paths, dice):
     """The real protocol, with a thread for each node and no workers. One node fails at a random moment."""
     os.makedirs(paths.control)
+    # A thread that waits for the interpreter wakes this often to ask for it, and a thousand would do little else.
+    sys.setswitchinterval(1)
     failing = dice.randrange(1, NODES)
     fault = threading.Event()
     ready = threading.Barrier(NODES + 1)

@@ -47,6 +47,7 @@ SMALL_RUN = {
     "save_total_limit": 2,
     "inspect_iters": 0,
     "hang_timeout": 10,
+    "save_timeout": 30,  # A rank may be frozen in the midst of a save.
 }
 # Of the user's training settings, those that change what a fault meets.
 LAYOUT_KEYS = ("tp_size", "replicas", "async_save", "precision", "offload", "seed", "hang_timeout")

@@ -18,6 +18,7 @@ from launcher.config.reader import read_config
 from launcher.config.settings import Settings, StoredSettings
 from launcher.errors import InputError
 from launcher.launch.plan import LaunchPlan
+from launcher.retry import retrying
 from launcher.runs.paths import RunPaths
 from launcher.storage import RecordFile, digest, write_text
 
@@ -83,8 +84,7 @@ class FrozenJob(RecordFile):
 
     def save(self) -> Path:
         file = self.file
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_text(file, self.text + "\n")
+        _write(file, self.text + "\n")
         return file
 
     def thaw_configs(self) -> dict[str, str]:
@@ -92,9 +92,8 @@ class FrozenJob(RecordFile):
         folder, files = self.file.parent, {}
         for key, content in self.configs.items():
             path = folder / f"{key}-{digest(content, 12)}.json"
-            if not path.exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                write_text(path, json.dumps(content, indent=1))
+            if not os.path.exists(path):
+                _write(path, json.dumps(content, indent=1))
             files[key] = str(path)
         return files
 
@@ -132,3 +131,8 @@ def _standalone_entry(written: object, specs: Mapping[str, FieldSpec]) -> JsonVa
             if name == "transforms" and isinstance(value, str) and value:
                 entry[key] = os.path.abspath(written.path.parent / os.path.expanduser(value))
     return cast(JsonValue, entry)
+
+
+def _write(path: Path, text: str) -> None:
+    retrying(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"create {path.parent}")
+    retrying(lambda: write_text(path, text), f"write {path}")
