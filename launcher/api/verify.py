@@ -9,11 +9,13 @@ from launcher.errors import LaunchError
 from launcher.runs.checkpoints import Checkpoint, read_checkpoint, step_folders, was_checkpoint
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, ExportMark, FileChecksums
+from launcher.runs.metrics import Committed, read_trainer_events
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import RunRecord
 from launcher.storage import Record
 
 OF_TENSORS = "A resume passes this checkpoint over."
+OF_GONE = "A resume goes on from the one before, if there is one."
 OF_SIDE_FILE = "A resume needs none of it, and writes it again."
 OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
 OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
@@ -54,14 +56,17 @@ def verify_run(paths: RunPaths, on_start: Callable[[str], None] = lambda _: None
             result.damage.extend(found)
 
     check(paths.record, _record_damage(paths))
+    saves = max((event.sequence for event in read_trainer_events(paths) if isinstance(event, Committed)), default=0)
     checkpoints: list[Checkpoint] = []
-    for folder in sorted(step_folders(paths.checkpoints), key=lambda path: -int(path.name)):
-        if was_checkpoint(folder):
-            check(folder, _checkpoint_damage(folder, checkpoints))
+    folders = sorted(filter(was_checkpoint, step_folders(paths.checkpoints)), key=lambda path: -int(path.name))
+    for folder in folders:
+        check(folder, _checkpoint_damage(folder, checkpoints))
     if paths.final.is_dir():
         check(paths.final, _export_damage(paths.final, result.unchecked))
 
     latest = max(checkpoints, key=lambda checkpoint: checkpoint.sequence, default=None)
+    if saves > (latest.sequence if latest else 0) and len(checkpoints) == len(folders):
+        result.damage.append(Damage(path=str(paths.checkpoints), problem="lacks the run's latest save", remedy=OF_GONE))
     if latest and not latest.manifest.row_indexes:
         result.unchecked.append("The token cache: version 0.1.0 did not record which of its files a run uses.")
     for name in latest.manifest.row_indexes if latest else ():

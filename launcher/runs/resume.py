@@ -246,6 +246,8 @@ def is_finished(job: TrainJob, start: Start) -> bool:
     """Whether a launch would have nothing left to train."""
     if not (start.checkpoint and has_final_model(start)) or job.data.only_run_dataloader:
         return False
+    if job.checkpoint.on_divergence == "rollback" and start.checkpoint.manifest.state.open_spike:
+        return False
     if job.batch.epochs:
         return not changes_since(start.checkpoint.manifest, job)
     return job.batch.stop_when_end and start.checkpoint.step >= job.batch.train_iters

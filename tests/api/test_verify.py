@@ -33,6 +33,9 @@ def test_any_bit_of_any_file_that_decides_a_result_is_noticed(fm, quick_starts):
             assert set(damage_found(fm)) == {str(path)}, at
             path.write_bytes(content)
 
+    (paths().checkpoints / "6").rename("gone")
+    assert damage_found(fm) == [str(paths().checkpoints)]
+    Path("gone").rename(paths().checkpoints / "6")
     paths().record.write_text(paths().record.read_text().replace("0.01", "0.03"))
     assert damage_found(fm) == [str(paths().record)]
 

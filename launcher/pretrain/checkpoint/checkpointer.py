@@ -137,7 +137,8 @@ class Checkpointer:
 
     def was_finished_before(self, step: int) -> bool:
         """Whether this launch resumed at `step`, and an earlier one has already made final/ of it."""
-        if not self.start.checkpoint or self.start.checkpoint.step != step:
+        resumed = self.start.checkpoint
+        if not resumed or resumed.step != step or self._latest != ExportMark(step=step, sequence=resumed.sequence):
             return False
         return self.context.run_on_main(lambda: has_final_model(self.start))
 

@@ -57,7 +57,7 @@ def shared_damage(checkpoint: Checkpoint, context: DistributedContext) -> str | 
 
 
 def _report_reading() -> None:
-    progress.report(phase=progress.STARTING)
+    progress.report(phase=progress.current_phase())
 
 
 def _reading(checkpoint: Checkpoint, read: Callable[[dcp.FileSystemReader], T]) -> T:

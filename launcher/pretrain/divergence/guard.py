@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 SKIPPED_STEPS = (16, 64, 256)
 """How many steps' rows before a spike each try skips, but none from before the checkpoint."""
 ALERTS_KEPT = 5
+ROLLING_BACK = "rolling back"
+"""A phase with the allowance of `starting`, in which a stop nevertheless waits."""
 LOWER_RATE = "Resume with a lower --lr."
 
 
@@ -97,7 +99,7 @@ class DivergenceGuard:
         spike = before.spikes[-1]
         if before.rollbacks >= len(SKIPPED_STEPS):
             raise _failure(spike, f", again after {before.rollbacks} rollbacks", LOWER_RATE)
-        progress.report(phase=progress.STARTING)
+        progress.report(phase=ROLLING_BACK)
         earlier = self.checkpointer.go_back_before(spike.step)
         if not earlier:
             raise _failure(spike, ", and no checkpoint from before it is whole", "Start anew with a lower --lr.")

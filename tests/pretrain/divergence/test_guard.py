@@ -11,11 +11,12 @@ from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.build import build_trainer
 from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.manifest import ExportMark
 from launcher.runs.metrics import Diverged, Recovered, RolledBack, read_trainer_events
 from tests.pretrain.helpers import steps_kept, stop_after
 from tests.pretrain.ranks import on_ranks, train_on_ranks
 from tests.support.files import pairs, sentences, write, write_lines
-from tests.support.training import losses, paths, train, trainer
+from tests.support.training import as_args, losses, paths, small_flags, train, trainer
 
 FLAGS = {"train_iters": 40, "save_iters": 10, "save_total_limit": 1, "lr": 3e-3}
 ROWS_PER_STEP = 4
@@ -99,12 +100,16 @@ def test_a_resume_after_a_rollback_skips_the_same_rows_and_an_epoch_ends_sooner(
     assert len(losses()) == 200 // ROWS_PER_STEP - 16
 
 
-def test_a_run_that_only_warned_can_be_rolled_back_by_a_resume(monkeypatch):
+@pytest.mark.parametrize("last_step", [30, 99], ids=["stopped", "finished"])
+def test_a_run_that_only_warned_can_be_rolled_back_by_a_resume(last_step, monkeypatch, fm, quick_starts):
     run = poisoned(trainer(**FLAGS), in_step(15))
     with monkeypatch.context() as patch:
-        patch.setattr(progress, "stop_requested", lambda: run.state.step == 30)
+        patch.setattr(progress, "stop_requested", lambda: run.state.step == last_step)
         run.train()
-    train(**FLAGS, on_divergence="rollback")
+    assert fm(*as_args(small_flags(**FLAGS, on_divergence="rollback"))).status == 0
+    latest = list_checkpoints(paths().checkpoints)[0]
+    assert (latest.step, latest.manifest.sound) == (40, True)
+    assert ExportMark.read(paths().final / "fmlaunch.json").sequence == latest.sequence
     assert [event.rows for event in logged(RolledBack)] == [(40, 64)]
     assert (len(losses()), max(losses())) == (40, losses()[0])
 
