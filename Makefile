@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow test-models test-kubernetes test-wheel lint bench docs
+.PHONY: install demo test test-slow test-models test-schedulers test-wheel lint bench docs
 
 install: $(INSTALLED)
 
@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 
 # Three workers keep two cores busy, since the tests of schedulers mostly wait.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not kubernetes and not slow and not models'
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not schedulers and not slow and not models'
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 -m slow
@@ -25,9 +25,9 @@ test-slow: $(INSTALLED)
 test-models: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 -m models
 
-# Needs kube-apiserver, etcd and kubectl on PATH.
-test-kubernetes: $(INSTALLED)
-	$(BIN)/pytest -m kubernetes
+# Needs root. The first time, it downloads Grid Engine with apt-get and Kubernetes with micromamba, into .venv.
+test-schedulers: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m schedulers
 
 test-wheel: $(INSTALLED)
 	tests/check-wheel

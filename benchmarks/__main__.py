@@ -19,6 +19,7 @@ USUAL = {
     "supervision": launching.supervision_cost,
     "dry-run": launching.dry_run,
     "scale": launching.scale,
+    "snapshot": launching.snapshot,
     "data": data.run,
     "chats": chats.run,
 }

@@ -17,6 +17,7 @@ from benchmarks.harness import FMLAUNCH, MEASURED, in_turn, launch, peak_bytes, 
 # The libraries that a dry run loads. pydantic imports most of itself only for the first model.
 FLOOR = "import chardet, click, psutil, pydantic, pynvml\nclass Model(pydantic.BaseModel):\n    value: int = 1\nModel()"
 RUNS = 1000
+SOURCE_FILES = 5000
 
 
 def seconds(*command):
@@ -97,3 +98,28 @@ def _long_run(options):
     looks = [harness.run([*MEASURED, *FMLAUNCH, "status", "first"]) for _ in range(options.repeats)]
     mebibytes = spread([peak_bytes(look) / 2**20 for look in looks], 0)
     print(f"`status` of a million steps: {spread([look.seconds for look in looks])} s, {mebibytes} MiB; 2 s and 200 MB")
+
+
+def snapshot(options):
+    """A repository of 5,000 modules of 10 kB. One of them changes before each launch, so nothing is reused."""
+    text = harness.standard_library_text(10**4 * SOURCE_FILES)
+    for number in range(SOURCE_FILES):
+        module = Path(f"kit/part{number // 50}/module{number}.py")
+        module.parent.mkdir(parents=True, exist_ok=True)
+        module.write_text(text[number * 10**4 : (number + 1) * 10**4])
+    harness.run(["sh", "-c", "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm all"])
+    sbatch = Path("bin/sbatch")
+    sbatch.parent.mkdir()
+    sbatch.write_text("#!/bin/sh\ncat >/dev/null; echo 1")
+    sbatch.chmod(0o755)
+    path = {"PATH": f"{sbatch.parent.absolute()}:{os.environ['PATH']}"}
+
+    def submit(freezes):
+        Path("train.py").write_text(f"# {time.time()}")
+        flags = ["--entry=train.py", "--pass_settings=0", "--scheduler=slurm", "--device=cpu", "--skip_checks"]
+        return harness.run([*FMLAUNCH, *flags, f"--snapshot={freezes}"], path).seconds
+
+    times = in_turn(3 * options.repeats, frozen=lambda: submit(True), live=lambda: submit(False))
+    report("A submission with a snapshot of 5,000 files, against one without", *times.values(), "s")
+    added = [frozen - live for frozen, live in zip(*times.values(), strict=True)]
+    print(f"It adds {spread(added)} s; under 1 s, {'met' if statistics.median(added) < 1 else 'MISSED'}")

@@ -27,7 +27,7 @@ import itertools, time
 from launcher import progress
 for step in itertools.count():
     print("step", step)
-    progress.report(step)
+    progress.report(step, loss=1.0)
     time.sleep(0.05)
 """
 
@@ -42,7 +42,7 @@ def run(options):
 
 
 def requests_per_second():
-    """Of a real node 0 whose rank prints at every step: each call that names a path, as strace sees them."""
+    """Of a real node 0 whose rank prints and reports at every step: each call that names a path, by strace."""
     Path("talk.py").write_text(TALKATIVE)
     command = [*FMLAUNCH, "--entry=talk.py", "--pass_settings=0", "--model_unique=watched"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as supervisor:

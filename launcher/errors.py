@@ -8,6 +8,9 @@ from launcher.strenum import StrEnum
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
+# Only pods end with these, to tell their Job what is to follow.
+EXIT_NO_LEADER = 69
+EXIT_TIME_LIMIT = 76
 
 
 class FailureKind(StrEnum):
@@ -23,6 +26,8 @@ class FailureKind(StrEnum):
     GPU_MEMORY = "gpu_memory"
     HOST_MEMORY = "host_memory"
     GPU_FAULT = "gpu_fault"
+    GPU_SETUP = "gpu_setup"
+    """The driver, the limits or the interfaces of a node do not suit CUDA or NCCL."""
     DISK = "disk"
     SAVE = "save"
     STORAGE = "storage"

@@ -22,10 +22,13 @@ from types import TracebackType
 from typing import Any
 
 CONTROL_VARIABLE = "FMLAUNCH_CONTROL_DIR"
+METRICS_VARIABLE = "FMLAUNCH_METRICS_FILE"
 STACK_SIGNAL = signal.SIGUSR2
 STARTING, PREPARING, COMPILING, TRAINING = "starting", "preparing", "compiling", "training"
 EVALUATING, SAVING, DONE, FAILED = "evaluating", "saving", "done", "failed"
 _MIN_INTERVAL_S = 0.1
+# These are fields of a heartbeat or of a line of metrics. A figure of such a name gets `_` after it.
+_TAKEN_NAMES = ("pid", "rank", "time", "attempt", "format", "checksum", "stopped")
 
 _beat: dict[str, Any] = {}
 _signalled = False
@@ -36,20 +39,26 @@ def report(step: int | None = None, phase: str = TRAINING, **figures: Any) -> No
     """Say that this rank is alive.
 
     `phase` picks the allowance for the silence that follows: `training`, `saving`, or `starting`,
-    `preparing`, `compiling` and `evaluating`. `total` and `loss` are shown by `fmlaunch status`.
+    `preparing`, `compiling` and `evaluating`. `total` is the last step. Any other number that rank 0 gives, such as
+    `loss=`, becomes a metric of the run.
     """
     global _written_at
     if not _beat:
         _install()
     urgent = phase != _beat["phase"] or "alerts" in figures
+    keeps_metrics = bool(os.environ.get(METRICS_VARIABLE))
+    if keeps_metrics:
+        figures = {f"{name}_" if name in _TAKEN_NAMES else name: value for name, value in figures.items()}
     _beat.update(figures, phase=phase, step=_beat["step"] if step is None else int(step))
+    if keeps_metrics and _beat["rank"] == 0:
+        _add_metrics(figures)
     if urgent or time.monotonic() - _written_at >= _MIN_INTERVAL_S:
         _written_at = time.monotonic()
         _beat["time"] = time.time()
         if path := _control_file("beat"):
             # Losing a report must never end the training that it describes.
             with contextlib.suppress(OSError):
-                _write(path, json.dumps(_beat, default=float))
+                _write(path, json.dumps(_beat, default=_as_number))
 
 
 def should_stop() -> bool:
@@ -75,6 +84,22 @@ def stop_requested() -> bool:
 
 def current_phase() -> str:
     return str(_beat.get("phase", STARTING))
+
+
+def _as_number(value: Any) -> float | None:
+    """Of a number, a NumPy scalar or a tensor with one element."""
+    try:
+        return None if isinstance(value, (str, bytes)) else float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def _add_metrics(figures: dict[str, Any]) -> None:
+    numbers = {name: _as_number(value) for name, value in figures.items() if name != "total"}
+    numbers = {name: value for name, value in numbers.items() if value is not None}
+    if numbers:
+        with contextlib.suppress(OSError), open(os.environ[METRICS_VARIABLE], "a") as file:
+            file.write(json.dumps({"step": _beat["step"], "time": time.time(), **numbers}) + "\n")
 
 
 def _write(path: str, text: str) -> None:

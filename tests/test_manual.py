@@ -9,24 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.data.tokenizers.base import ByteTokenizer
 from launcher.runs.checkpoints import list_checkpoints
 from tests.support import reference
 from tests.support.files import ROOT, fm9g_vocab, pairs, sentences, write, write_lines
+from tests.support.manual import blocks, recipe, write_base_model
 from tests.support.processes import wait_for
 from tests.support.training import MODEL, evaluations, losses, paths
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    """Each block of code, as its language, its text, and the output that the page shows for it."""
-    pattern = r"(?s)```(bash|python)\n(.*?)```\n(?:\n```text\n(.*?)```)?"
-    return re.findall(pattern, page.read_text())
 
 
 def start(block, language="bash", stderr=None):
@@ -40,11 +33,6 @@ def run(block, language="bash", stderr=None):
     output = process.communicate(timeout=240)[0]
     assert process.returncode == 0, output
     return output
-
-
-def recipe(word):
-    (block,) = (block for _, block, _ in blocks(ROOT / "docs/recipes.md") if word in block)
-    return block
 
 
 def lines_that_did_not_come(shown, printed):
@@ -99,15 +87,7 @@ def test_links_lead_somewhere():
 
 @pytest.fixture
 def base_model():
-    sizes = {
-        "vocab_size": 259,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes)).save_pretrained("base-model")
-    ByteTokenizer().save(Path("base-model"))
+    write_base_model()
     write("corpus.txt", "\n".join(sentences(300)))
 
 

@@ -64,6 +64,9 @@ def stop_run(paths: RunPaths, now: bool) -> RunState:
     run = observe_run(paths)
     if run.evidence.waits_in_sweep:
         stop_waiting(paths)
+        if paths.hold.exists() and paths.record.exists():
+            Ended(outcome=RunState.STOPPED, stop=StopReason.USER).append_to(paths.events)
+            return RunState.STOPPED
         run = observe_run(paths)
     if not run.state.is_active:
         logger.info(f"Run {paths.run_id} is not running.")
@@ -83,7 +86,7 @@ def stop_run(paths: RunPaths, now: bool) -> RunState:
         return run.state
     scheduler = scheduler_named(job.scheduler)
     if run.state.is_active or scheduler.capabilities.keeps_ended_jobs:
-        scheduler.cancel(job.job)
+        scheduler.cancel(job.address)
     if not run.state.is_active:
         return run.state
     Ended(outcome=RunState.STOPPED, stop=StopReason.USER).append_to(paths.events)

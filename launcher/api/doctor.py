@@ -31,7 +31,7 @@ class DoctorReport(Record):
 
 def examine(settings: Settings) -> DoctorReport:
     checks: list[HealthCheck] = []
-    if settings.chosen("config") or settings.text("pretrained_model") or settings.entry.script:
+    if settings.chosen("config") or settings.text("pretrained_model") or settings.entry.target:
         checks += _check_launch(settings)
     elif settings.layer("n_gpus") == Layer.FILE:
         # No job was named, so the machines alone are meant, and not the default config's eight GPUs.
@@ -55,7 +55,7 @@ def _test_nodes(settings: Settings) -> list[HealthCheck]:
     def failure(detail: str) -> list[HealthCheck]:
         return [HealthCheck(check="nodes", result=CheckResult.FAILED, detail=detail)]
 
-    flags = {"entry": str(LINK_TEST), "pass_settings": False, "hang_timeout": HANG_TIMEOUT_S}
+    flags = {"entry": str(LINK_TEST), "pass_settings": False, "snapshot": False, "hang_timeout": HANG_TIMEOUT_S}
     if not settings.chosen("start_timeout"):
         flags["start_timeout"] = START_TIMEOUT_S
     queues = scheduler_named(settings.scheduler.name).capabilities.queues

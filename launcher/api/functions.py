@@ -14,7 +14,7 @@ from launcher.sizing.forecast import Assumptions, Forecast
 
 
 def dry_run(*, extra_args: Words | None = None, **settings: object) -> DryRun:
-    """What `launch` would do. It writes nothing, and asks no scheduler.
+    """What `launch` would do. It writes nothing, and submits nothing.
 
     `extra_args` are for the entry point, as what follows `--` on the command line.
     """

@@ -11,6 +11,7 @@ from launcher.api.records import find_named_run
 from launcher.api.status import RunStatus, SweepEntry
 from launcher.runs.metrics import lines_that_hold, read_metrics
 from launcher.runs.paths import RunPaths
+from launcher.runs.reported import read_reported
 from launcher.runs.sweeps import SweepRecord
 from launcher.schedulers.states import observe_run
 
@@ -55,9 +56,10 @@ class Run:
     def metrics(self) -> list[dict[str, float]]:
         """The lines of metrics.jsonl in order, without those that a restart has undone.
 
-        A step's line has `loss`, and an evaluation's `eval_loss`. Only the bundled entry point writes any.
+        A step's line has `loss`, and an evaluation's `eval_loss`. For a script of your own, each step has one
+        line with the numbers that it gave `progress.report`.
         """
-        return [line.to_json() for line in lines_that_hold(read_metrics(self._paths))]
+        return [line.to_json() for line in lines_that_hold(read_metrics(self._paths)) or read_reported(self._paths)]
 
     def stop(self, now: bool = False) -> RunStatus:
         """Has it save, unless `now`, and waits for its end. A run that is not active is left as it is."""
@@ -92,9 +94,9 @@ class Sweep:
         self.name = record.name
         self.runs = [Run.at(RunPaths(self._work_dir, run_id)) for run_id in record.runs]
 
-    def status(self) -> list[SweepEntry]:
-        """The best run first."""
-        return status.rank_sweep(self._work_dir, self._record)
+    def status(self, rank_by: str | None = None, highest: bool = False) -> list[SweepEntry]:
+        """The best run first: that of the lowest loss, or of the lowest or `highest` number named `rank_by`."""
+        return status.rank_sweep(self._work_dir, self._record, rank_by, highest)
 
     def wait(self, timeout: float | None = None) -> list[SweepEntry]:
         """As `Run.wait`, for all runs together."""

@@ -8,19 +8,22 @@ from launcher.api.elsewhere import call_in_directory
 from launcher.api.planning import plan_launch, scheduler_of, unchecked_plan
 from launcher.api.preview import preview_data
 from launcher.api.records import recorded_launch
+from launcher.api.snapshots import with_snapshot
 from launcher.config.layers import Flags
 from launcher.config.settings import Settings
-from launcher.errors import InputError
-from launcher.launch.checks import enforce_checks
+from launcher.errors import EXIT_STOPPED, InputError, LaunchError
+from launcher.launch.checks import check_plan, enforce_checks
 from launcher.launch.command import command_for
 from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.events import Ended, RunState
+from launcher.runs.chains import note_hold
+from launcher.runs.events import Diagnosis, Ended, RunState
 from launcher.runs.lease import already_running, launch_lease, node_lease, run_holder
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import make_folders
 from launcher.schedulers.direct import DirectScheduler
 from launcher.schedulers.states import observe_run
+from launcher.schedulers.waiting import await_predecessor, start_watcher
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ def admit(plan: LaunchPlan, is_watched: bool = False) -> bool:
     if not plan.is_finished:
         enforce_checks(plan)
         preview_data(plan, is_watched)
+        scheduler_of(plan).check_all([plan])
         return True
     logger.info(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
     keeps_record = plan.topology.node_rank == 0 and plan.paths.events.exists()
@@ -47,14 +51,34 @@ def run_in_foreground(plan: LaunchPlan) -> int:
     """For a scheduler without a queue. Returns the exit status; it needs the main thread."""
     scheduler = scheduler_of(plan)
     assert isinstance(scheduler, DirectScheduler)
+    if plan.requested.entry.after:
+        job = FrozenJob.of(plan)
+        make_folders(plan.paths)
+        plan.record()
+        if plan.predecessor and not await_predecessor(plan):
+            return EXIT_STOPPED
+        plan = _checked_after_wait(job)
+    note_hold(plan.paths, None)
     return scheduler.run(plan)
+
+
+def _checked_after_wait(job: FrozenJob) -> LaunchPlan:
+    try:
+        plan = check_plan(_plan_of(job))
+        enforce_checks(plan)
+    except LaunchError as error:
+        Ended(outcome=RunState.FAILED, diagnosis=Diagnosis.of(error)).append_to(job.paths.events)
+        raise
+    return plan
 
 
 def start_in_background(plan: LaunchPlan) -> str | None:
     """Returns once the run is started or queued; in a queue, with the job's id."""
     scheduler = scheduler_of(plan)
     if plan.capabilities.queues:
-        return scheduler.start(plan)
+        job_id = scheduler.start(plan)
+        start_watcher([plan])
+        return job_id
     # The new process takes the run's own lock only once it is up. Until then a second launch would be admitted too,
     # and would take the start of the first for its own.
     make_folders(plan.paths)
@@ -74,7 +98,7 @@ def launch_in_background(requested: Settings) -> RunPaths:
     if admit(plan):
         for warning in plan.warnings:
             logger.warning(warning.text)
-        start_in_background(plan)
+        start_in_background(with_snapshot(plan))
     return plan.paths.absolute()
 
 
@@ -85,8 +109,11 @@ def resume_in_background(paths: RunPaths, flags: Flags, extra_args: Sequence[str
 
 def thaw_plan(job_file: Path) -> LaunchPlan:
     """The plan of a job whose checks passed before it was handed to this process."""
-    job = FrozenJob.load(job_file)
-    return unchecked_plan(job.requested, job.thaw_configs())
+    return _plan_of(FrozenJob.load(job_file))
+
+
+def _plan_of(job: FrozenJob) -> LaunchPlan:
+    return unchecked_plan(job.requested, job.thaw_configs(), job.code)
 
 
 def _refuse_if_active(plan: LaunchPlan) -> None:
@@ -98,6 +125,11 @@ def _refuse_if_active(plan: LaunchPlan) -> None:
         holder = run_holder(paths.control)
         _refuse_if_in_queue(paths)
     allocation = topology.nodes.allocation
+    if holder and allocation and allocation.restarts_pods:
+        logger.info(
+            f"Run {plan.run_id} is locked by {holder.host}. If that pod has died, its lock expires in a minute."
+        )
+        holder = node_lease(paths.control, topology.node_rank).await_expiry()
     is_earlier_life = holder and allocation and allocation.start and holder.job == allocation.job_id
     if holder and not is_earlier_life:
         raise already_running(plan.run_id, holder)
@@ -108,7 +140,7 @@ def _refuse_if_in_queue(paths: RunPaths) -> None:
     if run.submission and run.state.is_active:
         where = f"as {run.submission.scheduler} job {run.submission.job}"
     elif run.state is RunState.QUEUED and run.evidence.waits_in_sweep:
-        where = "in a sweep"
+        where = f"and {run.detail}" if run.detail else "in a sweep"
     else:
         return
     raise InputError(f"Run {paths.run_id} is already {run.state}, {where}.", f"To end it: {command_for('stop', paths)}")

@@ -10,10 +10,11 @@ from launcher.runs.record import read_record
 
 
 def node_logs(paths: RunPaths, node_rank: int) -> list[Path]:
-    """That of the node's torchrun, and those of its ranks."""
+    """Those of the node's torchrun, its script and its ranks."""
     per_node = read_record(paths).settings["n_gpus"].value
     ranks = ranks_of_node(node_rank, per_node if isinstance(per_node, int) else 1)
-    return [paths.node_log(node_rank), *map(paths.rank_log, ranks)]
+    script_log = [paths.node_script_log(node_rank)] if node_rank else []
+    return [paths.node_log(node_rank), *script_log, *map(paths.rank_log, ranks)]
 
 
 def main_log(paths: RunPaths) -> Path:

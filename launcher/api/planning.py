@@ -14,9 +14,9 @@ from launcher.hardware.gpu_specs import GpuSpec, named_gpu, recognise_gpu
 from launcher.hardware.gpus import Gpu
 from launcher.launch.checks import check_plan
 from launcher.launch.findings import Findings
-from launcher.launch.plan import LaunchPlan, make_plan
+from launcher.launch.plan import LaunchPlan, awaits_model, make_plan
 from launcher.launch.warnings import likely_slips
-from launcher.runs.record import DryRun
+from launcher.runs.record import Code, DryRun
 from launcher.schedulers.base import Scheduler
 from launcher.schedulers.registry import scheduler_named
 from launcher.sizing.fit import workload_of
@@ -34,9 +34,11 @@ def scheduler_of(plan: LaunchPlan) -> Scheduler:
     return scheduler_named(plan.scheduler.name)
 
 
-def unchecked_plan(requested: Settings, frozen_configs: Mapping[str, str] | None = None) -> LaunchPlan:
+def unchecked_plan(
+    requested: Settings, frozen_configs: Mapping[str, str] | None = None, code: Code | None = None
+) -> LaunchPlan:
     capabilities = scheduler_named(requested.scheduler.name).capabilities
-    return make_plan(requested, capabilities, os.environ, frozen_configs=frozen_configs)
+    return make_plan(requested, capabilities, os.environ, frozen_configs=frozen_configs, code=code)
 
 
 def plan_launch(requested: Settings) -> LaunchPlan:
@@ -44,7 +46,25 @@ def plan_launch(requested: Settings) -> LaunchPlan:
     plan = check_plan(unchecked_plan(requested))
     findings = Findings()
     findings.warn(*scheduler_of(plan).warnings(plan.scheduler))
-    return plan.with_findings(findings)
+    return _with_checks_put_off(plan.with_findings(findings))
+
+
+def _with_checks_put_off(plan: LaunchPlan) -> LaunchPlan:
+    """The predecessor may be using the GPUs, and may yet write the files that are missing."""
+    if not plan.predecessor:
+        return plan
+    is_blind = awaits_model(plan.requested)
+    later = [problem for problem in plan.problems if problem.skippable and (is_blind or not problem.certain)]
+    findings = Findings()
+    # With no model, all that could be said would be about the default one.
+    texts = [f"{plan.settings.describe('pretrained_model')} does not exist yet."] if is_blind else []
+    for text in texts or [problem.error.message for problem in later]:
+        findings.warn(f"{text} It is checked again once {plan.predecessor.run_id} has finished.")
+    problems = tuple(problem for problem in plan.problems if problem not in later)
+    warnings = tuple(warning for warning in plan.warnings if not warning.about_this_node)
+    return replace(plan, problems=problems, warnings=warnings, is_unchecked=bool(texts or later)).with_findings(
+        findings
+    )
 
 
 def dry_run_report(plan: LaunchPlan) -> DryRun:
@@ -55,8 +75,9 @@ def dry_run_report(plan: LaunchPlan) -> DryRun:
 
 def plan_for_advice(requested: Settings) -> LaunchPlan:
     """The bundled entry point's plan for these settings, for commands that only look at a launch."""
+    requested = requested.without("after")
     if not requested.bundled:
-        requested = replace(requested.without("entry", "pass_settings"), extra_args=())
+        requested = replace(requested.without("entry", "module", "pass_settings"), extra_args=())
     if scheduler_named(requested.scheduler.name).capabilities.queues and not requested.machines.n_gpus:
         requested = requested.without("scheduler")  # A queue would insist on a number; this machine has one.
     return unchecked_plan(requested)

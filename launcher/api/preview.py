@@ -29,7 +29,7 @@ def preview_data(plan: LaunchPlan, is_watched: bool) -> None:
     sees_files = plan.capabilities.shares_files or not plan.topology.is_remote
     if not (plan.entry_point.is_bundled and plan.batch and sees_files) or plan.requested.entry.skip_checks:
         return
-    if is_watched and not resumed:
+    if plan.is_unchecked or (is_watched and not resumed and not plan.predecessor):
         return
     job = plan.job
     request = PreviewRequest(

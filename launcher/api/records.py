@@ -10,6 +10,7 @@ from launcher.config.urls import refuse_url
 from launcher.data.sources.walk import list_files
 from launcher.errors import InputError
 from launcher.launch.resolve import PATH_KEYS
+from launcher.runs.chains import has_trained
 from launcher.runs.ids import find_run
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import read_record
@@ -49,6 +50,8 @@ def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] | N
     paths = paths.absolute()
     record = read_record(paths)
     settings = record.requested.without(*OF_ONE_LAUNCH)
+    if has_trained(paths):
+        settings = settings.without("after")
     settings = settings.without(*(key for key in ("nnodes", "n_gpus") if not settings.chosen(key)))
 
     def is_found_from(directory: str) -> bool:

@@ -4,11 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from pydantic import Field
+
 from launcher import progress
 from launcher.config.settings import SPECS, ReportedValue
-from launcher.errors import LaunchError
+from launcher.errors import InputError, LaunchError
 from launcher.runs.checkpoints import list_checkpoints, read_checkpoint
-from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Started, age_of_last_event
+from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Software, Started, age_of_last_event
 from launcher.runs.goodput import TimeAccount, account_for_time, seconds_between
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.history import StepHistory, read_history
@@ -27,8 +29,10 @@ from launcher.runs.metrics import (
 )
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import SubmittedJob, read_record
+from launcher.runs.reported import latest_numbers, read_reported
 from launcher.runs.sweeps import SweepRecord, VariedSettings
 from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_runs
+from launcher.snapshots.changes import describe_changes
 from launcher.storage import Record
 
 SLOW_RANKS_SHOWN = 5
@@ -65,6 +69,9 @@ class Attempt(Record):
     diagnosis: Diagnosis | None = None
     ended: float | None = None
     seconds: float | None = None
+    software: Software | None = None
+    changes: list[str] = Field(default_factory=list)
+    """How its code and packages differ from those of the attempt before."""
 
 
 class SavedStep(Record):
@@ -110,6 +117,8 @@ class RunStatus(RunSummary):
     slow_ranks: list[SlowRank]
     bad_hosts: list[BadHost]
     divergences: list[Divergence]
+    metrics: dict[str, float | None]
+    """The last of each number that a script of the user's own has reported."""
 
 
 class SweepEntry(RunSummary):
@@ -117,6 +126,7 @@ class SweepEntry(RunSummary):
 
     settings: VariedSettings
     eval_loss: float | None
+    metrics: dict[str, float | None]
 
 
 def summarise_runs(work_dir: str) -> list[RunSummary]:
@@ -134,7 +144,7 @@ def _summary_or_mark(run: ObservedRun) -> RunSummary:
 
 
 def run_summary(run: ObservedRun) -> RunSummary:
-    # Only the bundled entry point writes metrics. Any script may report.
+    # Only the bundled entry point has such lines. Any script may report.
     beat, metrics = Heartbeat.read(run.paths.progress), latest_step(run.paths.metrics)
     latest = metrics or beat
     step = latest.step if latest else 0
@@ -173,12 +183,14 @@ def status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
     account = account_for_time(run.events, history, trainer_events, run.state, idle_s)
     starts = [event for event in trainer_events if isinstance(event, TrainingStarted)]
     given = read_record(paths).given.given if run.evidence.has_record else {}
+    metrics = latest_numbers(paths, history.reported)
     status = RunStatus(
         **dict(run_summary(run)),
         goodput=account.goodput,
         seconds=account,
         diagnosis=run.diagnosis,
-        eval_loss=_eval_loss(paths),
+        eval_loss=_eval_loss(paths, metrics),
+        metrics=metrics,
         lr=starts[-1].lr if starts else None,
         settings={
             key: ReportedValue(value=one.value, source=one.source)
@@ -186,7 +198,7 @@ def status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
             if key != "model_unique" and (key not in SPECS or one.value != SPECS[key].default)
         },
         checkpoints=list(_saved_steps(paths)),
-        attempts=_attempts(run.events),
+        attempts=_attempts(paths, run.events),
         slow_ranks=[event for event in trainer_events if isinstance(event, SlowRank)][-SLOW_RANKS_SHOWN:],
         bad_hosts=_bad_hosts(run.events),
         divergences=_divergences(trainer_events),
@@ -233,49 +245,67 @@ def _divergences(events: list[TrainerEvent]) -> list[Divergence]:
     return found
 
 
-def rank_sweep(work_dir: str, sweep: SweepRecord) -> list[SweepEntry]:
-    """The best first: by the evaluation's loss if every run that has trained has one, else by the last step's."""
-    entries = [
-        SweepEntry(
-            **dict(_summary_or_mark(run)), settings=sweep.runs[run.paths.run_id], eval_loss=_eval_loss(run.paths)
-        )
-        for run in observe_runs([RunPaths(work_dir, run_id) for run_id in sweep.runs])
-    ]
-    by_evaluation = all(entry.eval_loss for entry in entries if entry.loss is not None)
+def rank_sweep(work_dir: str, sweep: SweepRecord, name: str | None = None, highest: bool = False) -> list[SweepEntry]:
+    """The best first, by the lowest or the `highest` of the number `name`.
+
+    With no name: by the evaluation's loss if every run that has trained has one, else by the last step's.
+    """
+    entries = []
+    for run in observe_runs([RunPaths(work_dir, run_id) for run_id in sweep.runs]):
+        metrics, varied = _reported(run, name or "eval_loss"), sweep.runs[run.paths.run_id]
+        summary, eval_loss = _summary_or_mark(run), _eval_loss(run.paths, metrics)
+        entries.append(SweepEntry(**dict(summary), settings=varied, eval_loss=eval_loss, metrics=metrics))
+    known = sorted({key for entry in entries for key, value in _numbers_of(entry).items() if value is not None})
+    if name and known and name not in known:
+        raise InputError(f"No run of {sweep.name} has reported {name}.", f"They have: {', '.join(known)}.")
+    if highest and not name:
+        raise InputError("highest needs the name of a number.", "Give it with --rank_by.")
+    by_evaluation = all(entry.eval_loss is not None for entry in entries if entry.loss is not None)
 
     def merit(entry: SweepEntry) -> float:
-        loss = entry.eval_loss if by_evaluation else entry.loss
-        return math.inf if loss is None else loss
+        value = _numbers_of(entry).get(name or ("eval_loss" if by_evaluation else "loss"))
+        if value is None:
+            return math.inf
+        return -value if highest else value
 
     return sorted(entries, key=merit)
 
 
-def _eval_loss(paths: RunPaths) -> float | None:
+def _numbers_of(entry: SweepEntry) -> dict[str, float | None]:
+    return {**entry.metrics, "loss": entry.loss, "eval_loss": entry.eval_loss, "tokens_per_s": entry.tokens_per_s}
+
+
+def _reported(run: ObservedRun, wanted: str) -> dict[str, float | None]:
+    try:
+        latest = latest_numbers(run.paths)
+        has_restarted = sum(isinstance(event, Started) for event in run.events) > 1
+        if latest and wanted not in latest and has_restarted:  # The heartbeat has only this attempt's.
+            return latest_numbers(run.paths, read_reported(run.paths))
+        return latest
+    except LaunchError:
+        return {}
+
+
+def _eval_loss(paths: RunPaths, reported: dict[str, float | None]) -> float | None:
     try:
         evaluation = latest_evaluation(paths.metrics)
     except LaunchError:
         return None
-    return evaluation.eval_loss if evaluation else None
+    return evaluation.eval_loss if evaluation else reported.get("eval_loss")
 
 
-def _attempts(events: list[RunEvent]) -> list[Attempt]:
+def _attempts(paths: RunPaths, events: list[RunEvent]) -> list[Attempt]:
     attempts: list[Attempt] = []
     for before, event in itertools.pairwise([*events[:1], *events]):
         if isinstance(event, Started):
-            attempts.append(Attempt(started=event.time, host=event.host, nnodes=event.nnodes))
-        elif isinstance(event, Ended) and attempts and attempts[-1].outcome is None:
-            begun = attempts.pop()
+            changes = describe_changes(paths, attempts[-1].software if attempts else None, event.software)
             attempts.append(
                 Attempt(
-                    started=begun.started,
-                    host=begun.host,
-                    nnodes=begun.nnodes,
-                    outcome=event.outcome,
-                    next=event.next,
-                    step=event.step,
-                    diagnosis=event.diagnosis,
-                    ended=event.time,
-                    seconds=seconds_between(before, event),
+                    started=event.time, host=event.host, nnodes=event.nnodes, software=event.software, changes=changes
                 )
             )
+        elif isinstance(event, Ended) and attempts and attempts[-1].outcome is None:
+            end = {"outcome": event.outcome, "next": event.next, "step": event.step, "diagnosis": event.diagnosis}
+            times = {"ended": event.time, "seconds": seconds_between(before, event)}
+            attempts[-1] = attempts[-1].model_copy(update={**end, **times})
     return attempts

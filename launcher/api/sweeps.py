@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launcher.api.planning import plan_launch, scheduler_of
+from launcher.api.snapshots import with_snapshots
 from launcher.config.layers import Flags, resolve
 from launcher.config.settings import SPECS, Settings
 from launcher.config.values import as_text
@@ -19,6 +20,7 @@ from launcher.runs.ids import run_label, slug
 from launcher.runs.sweeps import SweepRecord, VariedSettings, record_sweep
 from launcher.schedulers.pool import run_pool
 from launcher.schedulers.states import observe_runs
+from launcher.schedulers.waiting import start_watcher
 from launcher.storage import digest
 
 logger = logging.getLogger(__name__)
@@ -95,15 +97,22 @@ def plan_sweep(flags: Flags, extra_args: Sequence[str], max_runs: int, dry_run: 
 
 def start_sweep(sweep: PlannedSweep, parallel: int | None) -> list[str]:
     """So that it outlives this process. Returns the ids of the jobs that it submitted."""
+    scheduler_of(sweep.members[0].plan).check_all(sweep.to_start)
     record_sweep(sweep.work_dir, sweep.record)
-    plans = sweep.to_start
-    return scheduler_of(plans[0]).start_all(plans, parallel) if plans else []
+    plans = with_snapshots(sweep.to_start)
+    if not plans:
+        return []
+    try:
+        return scheduler_of(plans[0]).start_all(plans, parallel)
+    finally:
+        if sweep.queues:
+            start_watcher(plans)
 
 
 def run_sweep_in_foreground(sweep: PlannedSweep, parallel: int | None) -> int:
     """For a scheduler without a queue. Returns the exit status; it needs the main thread."""
     record_sweep(sweep.work_dir, sweep.record)
-    return run_pool(sweep.to_start, parallel)
+    return run_pool(with_snapshots(sweep.to_start), parallel)
 
 
 def with_commas_as_lists(flags: Flags) -> Flags:
@@ -143,7 +152,7 @@ def _lists_in(flags: Flags, max_runs: int) -> dict[str, list[object]]:
 def _default_name(first: Settings, varied_keys: list[str]) -> str:
     """It leaves the lists' values out, so that a wider grid goes on with the runs that it shares."""
     shared = {key: first[key].value for key in first.given if key not in varied_keys and SPECS[key].role != "launcher"}
-    tag = digest([shared, varied_keys, first.entry.script, first.extra_args], 6)
+    tag = digest([shared, varied_keys, first.entry.target, first.extra_args], 6)
     label = "sweep" if "config" in varied_keys else run_label(first)
     return f"{label}-{tag}"
 

@@ -6,14 +6,24 @@ from collections.abc import Callable
 
 from launcher.api.control import await_end, stop_run
 from launcher.api.launching import start_in_background
-from launcher.api.planning import plan_launch
+from launcher.api.planning import plan_launch, scheduler_of
 from launcher.config.layers import Flags, override
 from launcher.config.settings import SPECS, Settings
 from launcher.launch.checks import enforce_checks
 from launcher.launch.plan import LaunchPlan
 from launcher.schedulers.states import ObservedRun
 
-NOT_FOR_TRIALS = ("entry", "pass_settings", "on_event", "dependency", "max_restarts", "hang_timeout")
+NOT_FOR_TRIALS = (
+    "entry",
+    "module",
+    "pass_settings",
+    "snapshot",
+    "after",
+    "on_event",
+    "dependency",
+    "max_restarts",
+    "hang_timeout",
+)
 
 
 def trial_name(kind: str) -> str:
@@ -25,6 +35,7 @@ def trial_plan(user: Settings, name: str, flags: Flags) -> LaunchPlan:
     where = {key: one for key, one in user.given.items() if SPECS[key].role == "launcher" and key not in NOT_FOR_TRIALS}
     plan = plan_launch(override(Settings(where), {**flags, "model_unique": name}))
     enforce_checks(plan)
+    scheduler_of(plan).check_all([plan])
     return plan
 
 

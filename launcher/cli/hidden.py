@@ -14,8 +14,10 @@ from launcher.cli.messages import show_plan
 from launcher.cli.options import Command
 from launcher.cli.starting import run_and_show_end
 from launcher.launch.frozen_job import FrozenJob
+from launcher.runs.paths import RunPaths
 from launcher.schedulers.pool import run_pool
 from launcher.schedulers.registry import scheduler_named
+from launcher.schedulers.waiting import release_in_time
 from launcher.supervisor import agent
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ job_argument = click.argument("job_file", type=click.Path(path_type=Path))
 @click.option("--hosts", default="")
 @click.option("--can_requeue", is_flag=True)
 @click.option("--on_line", is_flag=True)
+@click.option("--lost_host", default="")
 def node_command(job_file: Path, **options: Any) -> int:
     """Supervise this node's part of a job."""
     arguments = agent.NodeArguments(**options)
@@ -79,3 +82,11 @@ def pool_command(job_files: tuple[Path, ...], ready_fd: int, parallel: int) -> i
             pipe.write(b".")
 
     return run_pool([thaw_plan(path) for path in job_files], parallel or None, say_ready)
+
+
+@click.command("release", cls=Command, hidden=True)
+@click.argument("work_dir")
+@click.argument("run_ids", nargs=-1)
+def release_command(work_dir: str, run_ids: tuple[str, ...]) -> None:
+    """Release the jobs of these runs once the runs that they wait for have finished."""
+    release_in_time([RunPaths(work_dir, run_id) for run_id in run_ids])

@@ -38,6 +38,7 @@ COMMANDS = {
     "probe": "hidden",
     "detached": "hidden",
     "pool": "hidden",
+    "release": "hidden",
 }
 
 

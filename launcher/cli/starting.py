@@ -7,6 +7,7 @@ import click
 from launcher.api import launching
 from launcher.api.control import await_end
 from launcher.api.logs import LogTail
+from launcher.api.snapshots import with_snapshot
 from launcher.cli.messages import show_end, show_plan
 from launcher.cli.options import print_json
 from launcher.console import columns
@@ -30,6 +31,7 @@ def start(plan: LaunchPlan, as_json: bool, all_settings: bool, follow: bool, det
             show_end(plan.paths, RunState.FINISHED)
         return 0
     show_plan(plan, all_settings)
+    plan = with_snapshot(plan)
     if is_watched:
         return run_and_show_end(plan)
     job_id = launching.start_in_background(plan)
@@ -51,6 +53,8 @@ def run_and_show_end(plan: LaunchPlan) -> int:
 
 def _announce(plan: LaunchPlan, job_id: str | None) -> None:
     where = f"is submitted as {plan.scheduler.name} job {job_id}" if job_id else "goes on in the background"
+    if plan.predecessor:
+        where += f", and starts once {plan.predecessor.run_id} has finished"
     hints = [
         ("follow", command_for("logs", plan.paths, "-f")),
         ("state", command_for("status", plan.paths)),

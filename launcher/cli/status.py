@@ -1,7 +1,6 @@
 """`fmlaunch status`."""
 
 import logging
-import statistics
 import time
 
 import click
@@ -17,12 +16,14 @@ from launcher.api.status import (
     status_and_history,
     summarise_runs,
 )
+from launcher.cli.curves import draw_curves
 from launcher.cli.messages import value_text
 from launcher.cli.options import Command, json_option, print_json, run_argument, work_dir_option
-from launcher.console import columns
+from launcher.console import columns, printable
+from launcher.errors import InputError
 from launcher.launch.command import command_for
 from launcher.runs.events import RunState
-from launcher.runs.metrics import StepMetrics
+from launcher.runs.history import StepHistory
 from launcher.runs.paths import RunPaths
 from launcher.runs.sweeps import read_sweep
 from launcher.schedulers.states import UNREADABLE, observe_run
@@ -30,8 +31,7 @@ from launcher.units import duration
 
 logger = logging.getLogger(__name__)
 
-CURVE_COLUMNS = 60
-CURVE_LINES = 10
+NUMBERS_SHOWN = 3
 ATTEMPTS_SHOWN = 8
 CHECKPOINTS_SHOWN = 20
 DIVERGENCES_SHOWN = 8
@@ -39,24 +39,28 @@ DIVERGENCES_SHOWN = 8
 
 @click.command("status", cls=Command)
 @run_argument(required=False)
+@click.option("--rank_by", metavar="NAME", help="For a sweep: the reported number to rank it by. [eval_loss, or loss]")
+@click.option("--highest", is_flag=True, help="The best run has the highest of that number, and not the lowest.")
 @json_option
 @work_dir_option
-def status_command(run_id: str | None, as_json: bool, work_dir: str | None) -> None:
+def status_command(run_id: str | None, rank_by: str | None, highest: bool, as_json: bool, work_dir: str | None) -> None:
     """List the runs, describe one, or rank a sweep."""
     folder = work_folder(work_dir)
+    sweep = read_sweep(folder, run_id) if run_id else None
+    if sweep:
+        show_sweep(rank_sweep(folder, sweep, rank_by, highest), as_json, rank_by)
+        return
+    if rank_by or highest:
+        raise InputError("--rank_by and --highest are for a sweep.", "Name one: fmlaunch status SWEEP.")
     if not run_id:
         _show_runs(summarise_runs(folder), folder, as_json)
-        return
-    sweep = read_sweep(folder, run_id)
-    if sweep:
-        show_sweep(rank_sweep(folder, sweep), as_json)
         return
     paths = find_named_run(folder, run_id)
     status, history = status_and_history(observe_run(paths))
     if as_json:
         print_json(status)
     else:
-        click.echo(_describe(status, history.steps, paths))
+        click.echo(_describe(status, history, paths))
 
 
 def _figures(run: RunSummary) -> dict[str, str]:
@@ -83,21 +87,24 @@ def _show_runs(runs: list[RunSummary], folder: str, as_json: bool) -> None:
         logger.info(f"No runs in {folder}.")
 
 
-def show_sweep(entries: list[SweepEntry], as_json: bool) -> None:
+def show_sweep(entries: list[SweepEntry], as_json: bool, rank_by: str | None = None) -> None:
     if as_json:
         print_json(entries)
         return
     keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
-    table = [(*keys, "state", "step", "loss", "eval loss", "run")]
+    reported = dict.fromkeys(name for entry in entries for name in entry.metrics if name not in ("loss", "eval_loss"))
+    names = sorted(reported, key=lambda name: name != rank_by)[:NUMBERS_SHOWN]
+    table = [(*keys, "state", "step", "loss", "eval loss", *names, "run")]
     for entry in entries:
         values = [value_text(entry.settings.get(key)) for key in keys]
         figures = _figures(entry)
         eval_loss = f"{entry.eval_loss:.4f}" if entry.eval_loss else ""
-        table.append((*values, entry.state, figures["step"], figures["loss"], eval_loss, entry.run_id))
+        numbers = ["" if entry.metrics.get(name) is None else f"{entry.metrics[name]:.6g}" for name in names]
+        table.append((*values, entry.state, figures["step"], figures["loss"], eval_loss, *numbers, entry.run_id))
     click.echo(columns(table))
 
 
-def _describe(status: RunStatus, steps: list[StepMetrics], paths: RunPaths) -> str:
+def _describe(status: RunStatus, history: StepHistory, paths: RunPaths) -> str:
     blocks = [_headline(status)]
     if status.diagnosis:
         blocks.append(status.diagnosis.describe())
@@ -108,8 +115,7 @@ def _describe(status: RunStatus, steps: list[StepMetrics], paths: RunPaths) -> s
         blocks.append(f"Host {bad.host} {fate}. Its last failure: {bad.cause}")
     if status.divergences:
         blocks.append("\n".join(map(_divergence_line, status.divergences[-DIVERGENCES_SHOWN:])))
-    if len(steps) > 1:
-        blocks.append(loss_curve(steps))
+    blocks += draw_curves(history)
     if status.settings:
         blocks.append(f"Settings\n{columns(_setting_rows(status), '  ')}")
     if status.checkpoints:
@@ -120,6 +126,10 @@ def _describe(status: RunStatus, steps: list[StepMetrics], paths: RunPaths) -> s
     if status.attempts:
         rows = [_attempt_row(number, attempt) for number, attempt in enumerate(status.attempts, 1)]
         blocks.append(f"Attempts (restarts: {status.restarts})\n{columns(rows[-ATTEMPTS_SHOWN:], '  ')}")
+    changed = [(number, one.changes) for number, one in enumerate(status.attempts, 1) if one.changes]
+    if changed:
+        lines = [f"Changed before attempt {number}: {printable('; '.join(changes))}" for number, changes in changed]
+        blocks.append("\n".join(lines[-ATTEMPTS_SHOWN:]))
     if status.goodput:
         spent = ", ".join(f"{part} {duration(seconds)}" for part, seconds in status.seconds)
         blocks.append(f"Time: {spent}\nGoodput: {status.goodput:.1%}")
@@ -168,19 +178,3 @@ def _attempt_row(number: int, attempt: Attempt) -> tuple[str, ...]:
         ending += f" at step {attempt.step}"
     cause = attempt.diagnosis.describe().splitlines()[0][:100] if attempt.diagnosis else ""
     return str(number), began, lasted, attempt.host, ending, cause
-
-
-def loss_curve(steps: list[StepMetrics]) -> str:
-    """Each column is the mean of its share of the steps."""
-    width = min(CURVE_COLUMNS, len(steps))
-    shares = (steps[column * len(steps) // width : (column + 1) * len(steps) // width] for column in range(width))
-    means = [statistics.fmean(line.loss for line in share) for share in shares]
-    low = min(means)
-    span = max(means) - low or 1.0
-    heights = [round((mean - low) / span * (CURVE_LINES - 1)) for mean in means]
-    lines = []
-    for level in reversed(range(CURVE_LINES)):
-        marks = "".join("*" if height == level else " " for height in heights)
-        lines.append(f"{low + span * level / (CURVE_LINES - 1):8.3f} |{marks.rstrip()}")
-    lines.append(f"{'':9}+{'-' * width} steps {steps[0].step} to {steps[-1].step}")
-    return "\n".join(lines)

@@ -3,6 +3,7 @@
 None of them reaches the entry point. Still, n_gpus and nnodes multiply the batch unless global_batch_size is set.
 """
 
+import re
 from typing import Literal
 
 from launcher.config.fields import SettingsGroup, setting
@@ -10,6 +11,10 @@ from launcher.config.fields import SettingsGroup, setting
 SchedulerName = Literal["local", "ssh", "slurm", "pbs", "lsf", "sge", "kubernetes"]
 Device = Literal["auto", "cuda", "cpu"]
 Lines = tuple[str, ...]
+
+
+def is_module_name(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", text)) and not text.endswith(".py")
 
 
 class NameSettings(SettingsGroup):
@@ -26,10 +31,18 @@ class EntrySettings(SettingsGroup):
     heading = "Run"
 
     script: str = setting("", "A script to run in place of the bundled entry point.", key="entry")
+    module: str = setting("", "A module to run in place of `entry`, as `python -m` does.", added=True)
     pass_settings: bool = setting(True, "Give `entry` the wrapper's arguments. If off, only what follows `--`.")
+    snapshot: bool = setting(True, "Freeze the code of `entry` or `module` at the launch.", added=True)
+    after: str = setting("", "A run of this work folder that must have finished before this one starts.", added=True)
     work_dir: str = setting("./data", "Root of checkpoints, logs and TensorBoard events.")
     cache_dir: str = setting("", "Token and compiler caches. Default: `cache` in work_dir.")
     skip_checks: bool = setting(False, "Launch even if a check before the launch fails.")
+
+    @property
+    def target(self) -> str:
+        """The user's script or module. Empty for the bundled entry point."""
+        return self.module or self.script
 
 
 class MachineSettings(SettingsGroup):
@@ -52,7 +65,7 @@ class SchedulerSettings(SettingsGroup):
     name: SchedulerName = setting("local", "What starts the nodes.", key="scheduler")
     hosts: str = setting("", "For ssh: a list such as `g[01-04],h7`, or a hostfile.")
     ssh_config: str = setting("", "For ssh: a configuration file in place of ~/.ssh/config.")
-    forward_env: Lines = setting((), "For ssh: variables to forward besides NCCL_*. Takes patterns.")
+    forward_env: Lines = setting((), "Variables that the nodes must get, besides NCCL_*. Takes patterns.")
     partition: str = setting("", "Partition or queue; on Kubernetes, the namespace.")
     account: str = setting("", "Account or project to charge.")
     qos: str = setting("", "Slurm quality of service.")
@@ -70,6 +83,14 @@ class SchedulerSettings(SettingsGroup):
     container: str = setting("", "Words to put before each node's command, such as `apptainer exec --nv x.sif`.")
     image: str = setting("", "Kubernetes image, with fmlaunch installed.")
     volume: str = setting("", "Kubernetes volume claim, as `NAME` or `NAME:/mount/path`.")
+    pod_env: Lines = setting((), "A variable of each pod, as `NAME=VALUE`. May be repeated.", added=True)
+    pod_secret: Lines = setting(
+        (), "A Secret whose keys become variables; or, as `NAME:/path`, files. May be repeated.", added=True
+    )
+    pod_volume: Lines = setting((), "A further claim, as `NAME:/path` or `NAME:/path:ro`. May be repeated.", added=True)
+    pod_resource: Lines = setting((), "A further resource, such as `rdma/ib=1`. May be repeated.", added=True)
+    pod_label: Lines = setting((), "A label of the Job and its pods, as `KEY=VALUE`. May be repeated.", added=True)
+    pod_capability: Lines = setting((), "A Linux capability, such as `IPC_LOCK`. May be repeated.", added=True)
     template: str = setting("", "A job template in place of the bundled one.")
 
 

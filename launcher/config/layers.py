@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.config.keys import canonical_key, is_comment, likely_typo_of, match_key
+from launcher.config.launching import is_module_name
 from launcher.config.locate import SITE_DEFAULTS, TRAIN, configs_named, find_config, is_yaml, missing_config
 from launcher.config.loose_json import LocatedObject
 from launcher.config.model import brings_own_config
@@ -21,7 +22,12 @@ SECTIONS = ("pretrain", "launch", "finetune")
 JSON_EXAMPLE = 'It should read like {"pretrain": {"lr": 1e-5}}.'
 YAML_EXAMPLE = "The settings go below a line `pretrain:`, indented, as in `  lr: 1e-5`."
 # Two ways to say one thing: the higher layer wins.
-RIVALS = [("epochs", "train_iters"), ("data", "dataset_config"), ("global_batch_size", "grad_accum")]
+RIVALS = [
+    ("epochs", "train_iters"),
+    ("data", "dataset_config"),
+    ("global_batch_size", "grad_accum"),
+    ("module", "entry"),
+]
 # These may stand together in one layer: the batch arithmetic checks them against each other.
 COMPATIBLE = {"global_batch_size"}
 
@@ -49,7 +55,7 @@ def resolve(flags: Flags, extra_args: Sequence[str] = ()) -> Settings:
     finetune_at = file.finetune_at or site.finetune_at
     if finetune_at:
         settings = _without_lora(settings, finetune_at)
-    settings = _settle_rivals(settings)
+    settings = _settle_rivals(_without_foreign_module(settings))
     refuse_urls(settings, settings.given)
     return settings
 
@@ -82,6 +88,19 @@ def _parse_flags(flags: Flags, layer: int) -> dict[str, SourcedValue]:
             given[key] = SourcedValue(value, Origin.CLI, layer=layer)
     raise_all(problems)
     return given
+
+
+def _without_foreign_module(settings: Settings) -> Settings:
+    """A config may have had a key of that name, for another program, before it was a setting."""
+    if not settings.text("module") or settings.layer("module") >= Layer.FLAGS:
+        return settings
+    if settings.text("entry") and settings.layer("entry") == settings.layer("module"):
+        reason = "entry stands beside it"
+    elif not is_module_name(settings.text("module")):
+        reason = "it takes a name such as my_package.train"
+    else:
+        return settings
+    return settings.ignoring("module", reason)
 
 
 def _settle_rivals(settings: Settings) -> Settings:

@@ -128,7 +128,7 @@ class Settings:
     @property
     def bundled(self) -> bool:
         """Whether the bundled entry point will run."""
-        return not self.entry.script
+        return not self.entry.target
 
     def derive(self, reason: str, **values: SettingValue) -> "Settings":
         """With values that follow from others. One that equals what the user chose is still shown as theirs."""
@@ -147,6 +147,10 @@ class Settings:
             given={key: one for key, one in self.given.items() if key not in keys},
             derived={key: one for key, one in self.derived.items() if key not in keys},
         )
+
+    def ignoring(self, key: str, reason: str) -> "Settings":
+        """Without it, and with a warning that says so."""
+        return replace(self.without(key), warnings=(*self.warnings, f"{self.describe(key)} is ignored: {reason}."))
 
     def report(self) -> dict[str, ReportedValue]:
         return {key: ReportedValue(value=self[key].value, source=self[key].source) for key in SPECS}

@@ -19,26 +19,49 @@ class GpuSpec:
         return self.memory_gib * GIB
 
 
+# The first whose words are all in a name is taken, so a variant stands before its family.
 KNOWN_GPUS = [
     GpuSpec("T4", 14.6, 65),
+    GpuSpec("V100-PCIe-16", 15.8, 112),
+    GpuSpec("V100-PCIe", 31.7, 112),
     GpuSpec("V100-16", 15.8, 125),
     GpuSpec("V100", 31.7, 125),
     GpuSpec("A10", 22.0, 125),
+    GpuSpec("A10G", 22.0, 70),
+    GpuSpec("A30", 23.5, 165),
     GpuSpec("A40", 44.3, 150),
+    GpuSpec("A5000", 23.6, 111),
     GpuSpec("A6000", 47.4, 155),
     GpuSpec("A100-40", 39.4, 312),
+    GpuSpec("A100-64", 63.4, 312),
     GpuSpec("A100", 79.2, 312),
+    GpuSpec("A800-40", 39.4, 312),
     GpuSpec("A800", 79.2, 312),
     GpuSpec("L4", 22.0, 121),
+    GpuSpec("L20", 44.4, 119),
+    GpuSpec("L40", 44.4, 181),
     GpuSpec("L40S", 44.4, 362),
     GpuSpec("RTX3090", 23.6, 71),
     GpuSpec("RTX4090", 23.5, 165),
+    GpuSpec("RTX5090", 31.3, 209),
+    GpuSpec("RTX6000-Ada", 47.4, 364),
+    GpuSpec("RTX-PRO-6000", 95.0),  # Its editions differ too much in rate.
+    GpuSpec("H20-3e", 139.7, 148),
     GpuSpec("H20", 95.0, 148),
+    GpuSpec("H100-NVL", 93.0, 835),
     GpuSpec("H100-PCIe", 79.1, 756),
     GpuSpec("H100", 79.1, 989),
+    GpuSpec("H800-PCIe", 79.1, 756),
     GpuSpec("H800", 79.1, 989),
+    GpuSpec("H200-NVL", 139.7, 835),
     GpuSpec("H200", 139.7, 989),
+    GpuSpec("GH200-144", 142.5, 989),
+    GpuSpec("GH200", 94.5, 989),
     GpuSpec("B200", 178.3, 2250),
+    GpuSpec("B300", 267.7, 2250),
+    GpuSpec("GB200", 184.0, 2500),
+    GpuSpec("GB300", 276.5, 2500),
+    GpuSpec("GB10", 119.7),
 ]
 
 
@@ -57,7 +80,9 @@ def named_gpu(text: str) -> GpuSpec:
 
 
 def recognise_gpu(name: str) -> GpuSpec | None:
-    """The GPU that a name such as NVML's `NVIDIA A100-SXM4-40GB` stands for."""
-    words = set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=\d)gb?\b", "", name.lower())))
+    """The GPU that a name such as NVML's `NVIDIA A100-SXM4-40GB` stands for. None for a MIG device."""
+    words = {re.sub(r"^(\d+)gb?$", r"\1", word) for word in re.findall(r"[a-z0-9]+", name.lower())}
+    if "mig" in words:
+        return None
     words |= {f"rtx{word}" for word in words}
     return next((spec for spec in KNOWN_GPUS if set(spec.name.lower().split("-")) <= words), None)

@@ -60,6 +60,13 @@ def detect_gpus(environ: Mapping[str, str]) -> Detection:
     return Detection(gpus, "", warnings, len({gpu.name for gpu in machine if gpu.name}) > 1)
 
 
+def mask_of_idlest(count: int) -> str | None:
+    """A CUDA_VISIBLE_DEVICES for so many of the machine's GPUs, the least used first. None unless it has more."""
+    gpus = [gpu for gpu in _read_machine() or () if gpu.uuid and gpu.slices is None]
+    chosen = sorted(gpus, key=lambda gpu: (len(gpu.pids), -round(gpu.free_gib or 0)))[:count]
+    return ",".join(str(gpu.uuid) for gpu in gpus if gpu in chosen) if len(gpus) > count else None
+
+
 def apply_mask(machine: list[Gpu], mask: str | None) -> tuple[list[Gpu], list[str]]:
     """CUDA's rules: the mask's order, up to the first entry that names nothing; none if one is repeated."""
     chosen, warnings = list(machine) if mask is None else [], []
@@ -102,7 +109,7 @@ def _read_machine() -> list[Gpu] | None:
     try:
         pynvml.nvmlInit()
         try:
-            return [_read_gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+            return [gpu for index in range(pynvml.nvmlDeviceGetCount()) if (gpu := _read_gpu(pynvml, index))]
         finally:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
@@ -148,7 +155,9 @@ def memory_fault(index: int) -> str | None:
         pynvml.nvmlShutdown()
 
 
-def _read_gpu(nvml: Any, index: int) -> Gpu:
+def _read_gpu(nvml: Any, index: int) -> Gpu | None:
+    """None for one that this job may not open. NVML counts those, but CUDA does not."""
+
     def optional(query: Callable[..., T], *args: Any) -> T | None:
         try:
             return query(*args)
@@ -184,4 +193,6 @@ def _read_gpu(nvml: Any, index: int) -> Gpu:
         mig_mode = optional(nvml.nvmlDeviceGetMigMode, handle)
         return describe(handle, slices=tuple(slices(handle)) if mig_mode and mig_mode[0] else None)
     except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_NO_PERMISSION:
+            return None
         return Gpu(index, fault=f"{error} (NVML error {error.value})")

@@ -1,5 +1,6 @@
 """The job that this process was started in, as its scheduler describes it in the environment."""
 
+import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,11 @@ class Allocation:
     """Slurm gave us nodes, but has started us only once."""
     start: str = ""
     """Differs between two lives of one job."""
+    is_requeued: bool = False
+    gpus_per_node: int | None = None
+    """Where Slurm was asked for GPUs by the task, what that comes to."""
+    restarts_pods: bool = False
+    """Whether this process may be the replacement of one that was killed a moment ago."""
 
 
 def read_allocation(environ: Environ) -> Allocation | None:
@@ -55,6 +61,8 @@ def _number(environ: Environ, *names: str) -> int | None:
 def _slurm(environ: Environ) -> Allocation | None:
     step = _number(environ, "SLURM_STEP_ID", "SLURM_STEPID")
     in_step = "SLURM_STEP_NODELIST" in environ if step is None else step < FIRST_SPECIAL_STEP
+    if "SLURM_PTY_PORT" in environ:
+        in_step = False  # Of the tasks of `srun --pty bash`, only the first has the shell that started us.
     job_hosts = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
     step_hosts = environ.get("SLURM_STEP_NODELIST") if in_step else None
     hosts = expand_hosts(step_hosts or job_hosts)
@@ -79,7 +87,18 @@ def _slurm(environ: Environ) -> Allocation | None:
         hosts=hosts,
         needs_srun=not in_step and node_rank == 0 and len(hosts) > 1,
         start=f"{environ.get('SLURM_RESTART_COUNT', 0)}.{step}",
+        is_requeued=bool(_number(environ, "SLURM_RESTART_COUNT")),
+        gpus_per_node=_gpus_of_tasks(environ),
     )
+
+
+def _gpus_of_tasks(environ: Environ) -> int | None:
+    """On the node with the fewest tasks. The variables read like `h100:1`, `cpu=8,gres/gpu=1` and `8(x2),4`."""
+    per_task = re.search(r"(\d+)$", environ.get("SLURM_GPUS_PER_TASK", "")) or re.search(
+        r"gpu[^,]*[=:](\d+)(,|$)", environ.get("SLURM_TRES_PER_TASK", "")
+    )
+    tasks = re.findall(r"(?:^|,)(\d+)", environ.get("SLURM_TASKS_PER_NODE", ""))
+    return int(per_task[1]) * min(map(int, tasks)) if per_task and tasks else None
 
 
 def _pbs(environ: Environ) -> Allocation | None:
@@ -131,4 +150,12 @@ def _platform(environ: Environ) -> Allocation | None:
         return None
     rank = _number(environ, "PET_NODE_RANK", "NODE_RANK", "RANK", "JOB_COMPLETION_INDEX")
     port = _number(environ, "MASTER_PORT", "PET_MASTER_PORT")
-    return Allocation("platform", job_id=master, nnodes=nodes, node_rank=rank, master_addr=master, master_port=port)
+    return Allocation(
+        "platform",
+        job_id=master,
+        nnodes=nodes,
+        node_rank=rank,
+        master_addr=master,
+        master_port=port,
+        restarts_pods=True,
+    )

@@ -15,6 +15,10 @@ class Capabilities:
     """Whether the nodes have this machine's files and its fmlaunch, so that they can be checked here."""
     restarts_nodes: bool = False
     """Whether it starts a node again that exits with anything but 0. If not, our job script sees to lost nodes."""
+    ends_survivors: bool = True
+    """Whether the loss of one node makes it end the others. If not, node 0 has to notice the loss."""
+    masks_gpus: bool = True
+    """Whether a job sees only the GPUs that it was granted."""
     keeps_ended_jobs: bool = False
     """Whether a job stays until it is cancelled, even after its end."""
     node0_address_variable: str = ""

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.dataset import DataSource, named_sources, training_sources
@@ -57,6 +58,25 @@ def enforce_checks(plan: LaunchPlan) -> None:
         logger.warning(f"launching in spite of this: {problem.error.message}")
     if not plan.topology.is_remote:
         check_port(plan.topology)
+
+
+def host_memory_needed(plan: LaunchPlan) -> float:
+    """The bytes of tensors that each node surely keeps in its own memory. 0 where that is not known."""
+    job, topology = plan.job, plan.topology
+    try:
+        model = load_model_spec(job.model.config_path)
+    except LaunchError:
+        return 0
+    if not plan.batch:
+        return 0
+    dims = ParallelDims.of(job.parallel, topology.world_size)
+    work = workload_of(model, job.parallel, dims, plan.batch, job.batch.max_length, None)
+    if not work:
+        return 0
+    on_cpu = topology.devices.kind == "cpu"
+    work = replace(work, offload=job.parallel.offload is True)
+    per_rank = STATE_BYTES * work.own_parameters if on_cpu else work.host_bytes(job.checkpoint.async_save)
+    return per_rank * topology.nproc_per_node
 
 
 def check_port(topology: Topology) -> None:

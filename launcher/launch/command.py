@@ -1,5 +1,6 @@
 """The torchrun command, its variables, and how both are quoted for a shell."""
 
+import math
 import os
 import shlex
 import shutil
@@ -8,9 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.config.launching import EntrySettings
 from launcher.config.locate import PACKAGE
 from launcher.config.settings import Settings
-from launcher.hardware.host import usable_cores
+from launcher.hardware.host import usable_cores, usable_threads
 from launcher.hardware.network import LOOPBACK, LOOPBACK_INTERFACE
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
@@ -31,8 +33,10 @@ class EntryPoint:
     """The script that every rank runs."""
 
     script: str
+    """A file; or, if `is_module`, a module's name."""
     args: tuple[str, ...]
     is_bundled: bool
+    is_module: bool
     torchrun: tuple[str, ...]
     """The words that run torchrun in the script's environment."""
 
@@ -43,11 +47,17 @@ def own_program(name: str, module: str) -> list[str]:
     return [str(path)] if os.access(path, os.X_OK) else [sys.executable, "-m", module]
 
 
-def choose_entry_point(script: str, args: Sequence[str], environ: Mapping[str, str]) -> EntryPoint:
-    """With no `script`, the bundled one. The user's own gets the torchrun on their PATH, if there is one."""
-    on_path = shutil.which("torchrun", path=environ.get("PATH")) if script else None
+def choose_entry_point(entry: EntrySettings, args: Sequence[str], environ: Mapping[str, str]) -> EntryPoint:
+    """The user's own gets the torchrun on their PATH, if there is one."""
+    on_path = shutil.which("torchrun", path=environ.get("PATH")) if entry.target else None
     torchrun = [on_path] if on_path else own_program("torchrun", "torch.distributed.run")
-    return EntryPoint(script or str(BUNDLED_ENTRY), tuple(args), is_bundled=not script, torchrun=tuple(torchrun))
+    return EntryPoint(
+        script=entry.target or str(BUNDLED_ENTRY),
+        args=tuple(args),
+        is_bundled=not entry.target,
+        is_module=bool(entry.module),
+        torchrun=tuple(torchrun),
+    )
 
 
 def torchrun_command(entry_point: EntryPoint, topology: Topology, run_id: str) -> list[str]:
@@ -65,9 +75,18 @@ def torchrun_command(entry_point: EntryPoint, topology: Topology, run_id: str) -
         f"--rdzv_backend={rendezvous.backend}",
         f"--rdzv_endpoint={address}:{rendezvous.port}",
     ]
+    conf = []
     if rendezvous.backend == "c10d":
         # Left to itself, c10d compares host names, and no node hosts the store if the endpoint is an alias.
-        options.append(f"--rdzv_conf=is_host={int(topology.node_rank == 0)}")
+        conf.append(f"is_host={int(topology.node_rank == 0)}")
+    if topology.nnodes > 1:
+        # A c10d node that comes before node 0 waits for the store as for a read.
+        timeouts = ("join_timeout", "read_timeout") if rendezvous.backend == "c10d" else ("timeout",)
+        conf += [f"{name}={math.ceil(rendezvous.timeout_s)}" for name in timeouts]
+    if conf:
+        options.append(f"--rdzv_conf={','.join(conf)}")
+    if entry_point.is_module:
+        options.append("--module")
     # `--` keeps torchrun from reading the script's options as its own. It expands $ in what follows.
     script = [word.replace("$", "$$") for word in (entry_point.script, *entry_point.args)]
     return [*entry_point.torchrun, *options, "--", *script]
@@ -90,6 +109,11 @@ def launch_variables(
     # The user's own values win, and are repeated so that the printed command is complete.
     for name, value in _tuning(topology, settings.bundled, environ).items():
         variables[name] = environ.get(name, value)
+    threads = variables["OMP_NUM_THREADS"]
+    is_from_pbs = "PBS_JOBID" in environ and threads == environ.get("NCPUS") and threads.isdigit()
+    if is_from_pbs and int(threads) * topology.nproc_per_node > usable_threads():
+        # PBS sets it to the cores of the whole node, and not of one rank.
+        variables["OMP_NUM_THREADS"] = str(max(1, min(int(threads), usable_cores()) // topology.nproc_per_node))
     if settings.machines.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif "CUDA_VISIBLE_DEVICES" in environ:

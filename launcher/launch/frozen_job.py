@@ -17,9 +17,10 @@ from launcher.config.loose_json import LocatedObject, plain
 from launcher.config.reader import read_config
 from launcher.config.settings import Settings, StoredSettings
 from launcher.errors import InputError
-from launcher.launch.plan import LaunchPlan
+from launcher.launch.plan import LaunchPlan, awaits_model
 from launcher.retry import retrying
 from launcher.runs.paths import RunPaths
+from launcher.runs.record import Code
 from launcher.storage import RecordFile, digest, write_text
 
 
@@ -34,6 +35,7 @@ class FrozenJob(RecordFile):
     settings: StoredSettings
     configs: dict[str, object]
     """The content of the model config and the dataset config, by setting."""
+    code: Code | None = None
 
     @classmethod
     def of(cls, plan: LaunchPlan) -> "FrozenJob":
@@ -47,6 +49,7 @@ class FrozenJob(RecordFile):
             directory=os.getcwd(),
             settings=settings.to_stored(),
             configs=_configs_of(plan),
+            code=plan.code,
         )
 
     @classmethod
@@ -65,11 +68,12 @@ class FrozenJob(RecordFile):
         """JSON in ASCII, a setting per line: no line of it can be taken for a directive, or end a here-document."""
         stored = self.settings.to_json()
         given = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored["given"].items())
+        code = f' "code": {json.dumps(self.code.to_json())},\n' if self.code else ""
         return (
             f'{{"format": {self.FORMAT.version}, "version": {json.dumps(self.version)},\n'
             f' "directory": {json.dumps(self.directory)},\n'
             f' "settings": {{"extra_args": {json.dumps(stored["extra_args"])}, "given": {{\n{given}}}}},\n'
-            f' "configs": {json.dumps(self.configs)}}}'
+            f'{code} "configs": {json.dumps(self.configs)}}}'
         )
 
     @property
@@ -102,6 +106,8 @@ def _configs_of(plan: LaunchPlan) -> dict[str, object]:
     if not plan.requested.entry.pass_settings:
         return {}
     files = {"model_config": plan.job.model.config_path}
+    if plan.predecessor and awaits_model(plan.requested) and not plan.requested.chosen("model_config"):
+        files = {}  # The model may bring its own.
     if not (plan.entry_point.is_bundled and plan.job.data.data):
         files["dataset_config"] = plan.job.data.dataset_config
     configs: dict[str, object] = {}

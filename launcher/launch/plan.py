@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from launcher.config.fm9g.arguments import wrapper_args
 from launcher.config.job import TrainJob
 from launcher.config.launching import RecoverySettings, SchedulerSettings
+from launcher.config.model import brings_own_config
 from launcher.config.parallel import BatchLayout, ParallelDims, batch_layout
-from launcher.config.positions import with_max_length
-from launcher.config.settings import Settings
+from launcher.config.positions import DEFAULT_MAX_LENGTH, with_max_length
+from launcher.config.settings import Layer, Settings
 from launcher.config.trainer_args import render_trainer_args, with_arguments
 from launcher.errors import InputError
 from launcher.hardware.host import usable_threads
@@ -17,16 +18,19 @@ from launcher.launch.allocation import Allocation, read_allocation
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.command import EntryPoint, choose_entry_point, launch_variables, torchrun_command
 from launcher.launch.devices import devices_to_request, local_devices
+from launcher.launch.entry import check_entry
 from launcher.launch.findings import Findings, PlanWarning, Problem
 from launcher.launch.length import lowered_default
 from launcher.launch.nodes import Nodes, check_master_addr, nodes_to_request, port_of_run, running_nodes
 from launcher.launch.resolve import resolve_job, with_implied_values
 from launcher.launch.topology import Rendezvous, Topology
 from launcher.launch.warnings import idle_settings, likely_slips, run_length_slips
+from launcher.runs.chains import find_predecessor, find_whole_name, has_finished
 from launcher.runs.ids import check_run_names, new_run_id
 from launcher.runs.paths import RunPaths
-from launcher.runs.record import DryRun, ReportedGpu, RunFolders
+from launcher.runs.record import Code, DryRun, ReportedGpu, RunFolders, record_launch
 from launcher.runs.resume import Start, changes_since, choose_start, is_finished
+from launcher.units import parse_time_limit
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,12 @@ class LaunchPlan:
     """The same; and None where the number of processes is not known yet."""
     warnings: tuple[PlanWarning, ...]
     problems: tuple[Problem, ...]
+    code: Code | None = None
+    """The user's code, once the launch has frozen it."""
+    predecessor: RunPaths | None = None
+    """The run that `after` names, if that has yet to finish."""
+    is_unchecked: bool = False
+    """Whether some of its checks have to wait for that."""
 
     @property
     def run_id(self) -> str:
@@ -62,6 +72,16 @@ class LaunchPlan:
     def is_finished(self) -> bool:
         """Whether it would have nothing left to train."""
         return self.start is not None and is_finished(self.job, self.start)
+
+    @property
+    def time_limit_s(self) -> int | None:
+        return parse_time_limit(self.scheduler.time) if self.scheduler.time else None
+
+    @property
+    def grace_s(self) -> int:
+        """How long before its time limit the job is asked to stop."""
+        limit, grace = self.time_limit_s, self.recovery.stop_grace
+        return max(1, min(grace, limit // 4)) if limit else grace
 
     @property
     def skips_checks(self) -> bool:
@@ -101,6 +121,10 @@ class LaunchPlan:
         rendezvous = replace(before, address=address or before.address, port=port or before.port)
         return replace(self, topology=replace(self.topology, rendezvous=rendezvous))
 
+    def record(self, script: str | None = None) -> None:
+        """Makes this the run's latest launch."""
+        record_launch(self.paths, self.requested, self.report(script), self.code)
+
     def report(self, script: str | None = None) -> DryRun:
         paths = self.paths.absolute()
         problems = [f"{problem.error.message} {problem.error.hint}" for problem in self.problems]
@@ -126,26 +150,39 @@ def make_plan(
     environ: Mapping[str, str],
     place: Allocation | None = None,
     frozen_configs: Mapping[str, str] | None = None,
+    code: Code | None = None,
 ) -> LaunchPlan:
     """Reads files and NVML; writes nothing. `capabilities` are those of the scheduler that `requested` names.
 
     On a node of a job that was started elsewhere, `place` is this machine's place in it, and `frozen_configs` are
-    the job's own copies of its configs.
+    the job's own copies of its configs, and `code` is its snapshot.
     """
     findings = Findings(problems=[Problem(refusal, skippable=False) for refusal in requested.refusals])
+    if place is None:
+        requested = _without_foreign_after(requested)
     settings = with_implied_values(requested)
     findings.warn(*settings.warnings)
 
     if capabilities.starts_nodes and place is None:
         nodes = nodes_to_request(settings, capabilities, findings)
     else:
-        nodes = running_nodes(settings, place or read_allocation(environ), findings)
+        nodes = running_nodes(settings, place or _allocation(settings, environ), findings)
     if not settings.names.model_unique:
         run_id, reason = new_run_id(settings, environ, nodes.shared_job)
         requested = requested.derive(reason, model_unique=run_id)
         settings = settings.derive(reason, model_unique=run_id)
     check_run_names(settings)
     paths = RunPaths.of(settings)
+    predecessor = None
+    if settings.entry.after and place is None:
+        predecessor = find_predecessor(paths, settings.entry.after)
+        requested = requested.derive("the run that it names", after=predecessor.run_id)
+        settings = settings.derive("the run that it names", after=predecessor.run_id)
+        if has_finished(predecessor):
+            predecessor = None
+        elif awaits_model(settings) and not settings.chosen("max_length"):
+            # Marked as derived, it is worked out again once the model is there.
+            requested = requested.derive("until the model exists", max_length=DEFAULT_MAX_LENGTH)
     topology = _topology(settings, nodes, capabilities, environ, findings)
 
     job = resolve_job(settings, paths, frozen_configs or {}, findings)
@@ -161,7 +198,9 @@ def make_plan(
             findings.derive(lowered.reason, max_length=lowered.max_length)
             env |= lowered.env
         findings.warn(*run_length_slips(job, start))
-    entry_point = choose_entry_point(settings.entry.script, _entry_args(settings, rendered, findings), environ)
+    if not (settings.bundled or code):
+        check_entry(settings, findings)
+    entry_point = choose_entry_point(settings.entry, _entry_args(settings, rendered), environ)
     findings.warn(*idle_settings(settings, job, capabilities, topology.devices.kind, environ), *likely_slips(requested))
 
     shown = settings
@@ -182,7 +221,34 @@ def make_plan(
         batch=batch,
         warnings=tuple(findings.warnings),
         problems=tuple(findings.problems),
+        code=code,
+        predecessor=predecessor,
     )
+
+
+def _without_foreign_after(requested: Settings) -> Settings:
+    """A config may have had a key of that name, for another program, before it was a setting."""
+    if requested.entry.after and requested.layer("after") < Layer.FLAGS and "after" not in requested.derived:
+        try:
+            find_whole_name(RunPaths.of(requested).work_dir, requested.entry.after)
+        except InputError as error:
+            return requested.ignoring("after", f"{error.message} This run waits for none")
+    return requested
+
+
+def awaits_model(settings: Settings) -> bool:
+    """Whether `pretrained_model` has yet to be written, so that nothing is known of its config."""
+    pretrained = os.path.expanduser(settings.text("pretrained_model"))
+    return bool(pretrained) and not os.path.exists(pretrained) and not brings_own_config(pretrained)
+
+
+def _allocation(settings: Settings, environ: Mapping[str, str]) -> Allocation | None:
+    try:
+        return read_allocation(environ)
+    except InputError:
+        if settings.machines.nnodes == 1:  # That needs nothing of the environment.
+            return None
+        raise
 
 
 def _topology(
@@ -199,6 +265,7 @@ def _topology(
         port=port,
         address_is_given=bool(settings.machines.master_addr),
         port_is_given=settings.machines.master_port is not None,
+        timeout_s=settings.recovery.start_timeout,
     )
     if nodes.is_remote:
         return Topology(nodes, devices_to_request(settings, nodes, capabilities, findings), rendezvous)
@@ -209,11 +276,9 @@ def _topology(
     return topology
 
 
-def _entry_args(settings: Settings, job: TrainJob, findings: Findings) -> list[str]:
+def _entry_args(settings: Settings, job: TrainJob) -> list[str]:
     if settings.bundled:
         return [*render_trainer_args(job), *settings.extra_args]
-    if not os.path.isfile(settings.entry.script):
-        findings.block(InputError(f"{settings.describe('entry')} does not exist.", "Name a Python script."))
     if settings.entry.pass_settings:
         return [*wrapper_args(job), *settings.extra_args]
     return list(settings.extra_args)

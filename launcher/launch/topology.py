@@ -17,6 +17,8 @@ class Rendezvous:
     address_is_given: bool
     port_is_given: bool
     """What the user named is never replaced by something that would work better."""
+    timeout_s: float
+    """How long a node waits for the others."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ def idle_settings(
         reason = None
         if key in SCHEDULER_KEYS:
             reason = _why_idle_in_scheduler(key, settings, capabilities)
+        elif key == "snapshot" and settings.bundled and settings.layer(key) > Layer.SITE:
+            reason = "there is no entry or module"
         elif key in JOB_SPECS and settings.bundled:
             reason = JOB_SPECS[key].inert or _why_idle_in_trainer(key, job, device)
         elif key in JOB_SPECS:
@@ -70,7 +72,7 @@ def _why_idle_in_other_script(key: str, settings: Settings) -> str | None:
     if not settings.entry.pass_settings:
         return "pass_settings is off"
     if JOB_SPECS[key].role == "trainer" and key not in CARRIED_KEYS:
-        return f"{settings.entry.script} gets only the wrapper's arguments; pass others after `--`"
+        return f"{settings.entry.target} gets only the wrapper's arguments; pass others after `--`"
     return JOB_SPECS[key].inert if key == "local" else None
 
 

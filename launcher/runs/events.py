@@ -84,6 +84,16 @@ class Alert:
     diagnosis: Diagnosis
 
 
+@dataclass(frozen=True)
+class Software:
+    """What an attempt ran. The first two are digests, which name the files that have the details."""
+
+    packages: str
+    code: str | None = None
+    commit: str | None = None
+    diff: str | None = None
+
+
 class _Event(RecordLine):
     FORMAT = formats.RUN_EVENTS
 
@@ -104,6 +114,7 @@ class Started(_Event):
     nnodes: int
     log_offset: int = 0
     """The size of job.log at that time."""
+    software: Software | None = None
 
 
 class Ended(_Event):

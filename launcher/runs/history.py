@@ -1,7 +1,7 @@
 """A run's steps in outline, read in a time and a memory that do not grow with the run."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher import formats
 from launcher.runs.metrics import (
@@ -11,10 +11,10 @@ from launcher.runs.metrics import (
     TrainingStarted,
     as_metrics,
     lines_that_hold,
-    read_metrics,
 )
 from launcher.runs.paths import RunPaths
-from launcher.storage import parse_lines, read_range
+from launcher.runs.reported import ReportedStep, steps_that_hold
+from launcher.storage import parse_lines, read_lines, read_range
 
 READ_WHOLE_UP_TO_BYTES = 2**22
 SAMPLES, SAMPLE_BYTES = 500, 2**13
@@ -28,6 +28,8 @@ class StepHistory:
     """In the steps that hold."""
     repeated_s: float
     """In those that a restart or a rollback undid."""
+    reported: list[ReportedStep] = field(default_factory=list)
+    """The same as `steps`, for a script of the user's own."""
 
 
 def read_history(paths: RunPaths, trainer_events: list[TrainerEvent]) -> StepHistory:
@@ -36,17 +38,19 @@ def read_history(paths: RunPaths, trainer_events: list[TrainerEvent]) -> StepHis
     except OSError:
         size = 0
     if size <= READ_WHOLE_UP_TO_BYTES:
-        lines = read_metrics(paths)
+        stored = list(read_lines(paths.metrics, formats.METRICS))
+        lines = as_metrics(stored)
         steps = [line for line in lines_that_hold(lines) if isinstance(line, StepMetrics)]
         useful = sum(step.seconds for step in steps)
-        return StepHistory(steps, useful, sum(line.seconds for line in lines if isinstance(line, StepMetrics)) - useful)
+        repeated = sum(line.seconds for line in lines if isinstance(line, StepMetrics)) - useful
+        return StepHistory(steps, useful, repeated, steps_that_hold(stored))
 
     offsets = (number * (size - SAMPLE_BYTES) // (SAMPLES - 1) for number in range(SAMPLES))
     texts = (read_range(paths.metrics, offset, SAMPLE_BYTES) for offset in offsets)
-    sample = as_metrics(line for text in texts for line in parse_lines(text, formats.METRICS, paths.metrics))
-    steps = [line for line in lines_that_hold(sample) if isinstance(line, StepMetrics)]
+    sample = [line for text in texts for line in parse_lines(text, formats.METRICS, paths.metrics)]
+    steps = [line for line in lines_that_hold(as_metrics(sample)) if isinstance(line, StepMetrics)]
     if not steps:
-        return StepHistory([], 0, 0)
+        return StepHistory([], 0, 0, steps_that_hold(sample))
     # The first steps of an attempt are slow, and the file's start is always in the sample.
     usual_s = statistics.fmean(step.seconds for step in steps[1:] or steps)
     undone = sum(event.undone for event in trainer_events if isinstance(event, TrainingStarted | RolledBack))

@@ -33,7 +33,7 @@ def _id_within_job(settings: Settings, job: str) -> str:
     def id_from(keys: list[str]) -> str:
         experiment = [{key: settings[key].value for key in keys}]
         return (
-            f"{run_label(settings)}-{slug(job)}-{digest([experiment, settings.entry.script, settings.extra_args], 8)}"
+            f"{run_label(settings)}-{slug(job)}-{digest([experiment, settings.entry.target, settings.extra_args], 8)}"
         )
 
     chosen = [key for key in TRAIN_SPECS if settings.chosen(key)]
@@ -49,7 +49,7 @@ def run_label(settings: Settings) -> str:
     if not settings.chosen("config"):
         names += [settings.text("pretrained_model"), settings.text("model_config")]
         if not settings.entry.pass_settings:
-            names.append(Path(settings.entry.script).stem)
+            names.append(settings.entry.module or Path(settings.entry.script).stem)
     names += [settings.names.config, "run"]
     return slug(config_name(next(name for name in names if name)))
 

@@ -156,6 +156,13 @@ class Lease:
         """None if nobody holds it, or its holder is dead. Unless `watch`, an old file is taken for a dead holder's."""
         return self._inspect(watch)[1]
 
+    def await_expiry(self) -> LeaseHolder | None:
+        """The holder, if it is still alive once a dead one's lease would have expired."""
+        deadline = time.monotonic() + EXPIRY_S + WATCH_S
+        while (holder := self.holder()) and time.monotonic() < deadline:
+            time.sleep(RENEW_S / 10)
+        return holder
+
     def acquire(self, job: str | None = None, start: str | None = None) -> bool:
         """A holder with the same `job` but another `start` is an earlier life of the caller, and gives way."""
 

@@ -159,6 +159,8 @@ def as_metrics(lines: Iterable[JsonObject]) -> list[StepMetrics | EvalMetrics]:
 
 
 def _parse_metrics(line: JsonObject) -> StepMetrics | EvalMetrics | None:
+    if "attempt" in line:
+        return None  # A script of the user's own has reported it.
     return validate_line(EvalMetrics, line) if "eval_loss" in line else validate_line(StepMetrics, line)
 
 

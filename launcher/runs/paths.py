@@ -99,6 +99,24 @@ class RunPaths:
         return self.logs / "job.script"
 
     @property
+    def flight_records(self) -> Path:
+        return self.logs / "flight-recorder"
+
+    @property
+    def hold(self) -> Path:
+        return self.logs / "hold.json"
+
+    @property
+    def successors(self) -> Path:
+        """An empty file for each job that is held until this run has finished. Its name is `SCHEDULER-JOB`."""
+        return self.logs / "successors"
+
+    @property
+    def snapshots(self) -> Path:
+        """Shared by the work folder's runs."""
+        return Path(self.work_dir, "snapshots")
+
+    @property
     def control(self) -> Path:
         """What the nodes of a running job tell each other. Nothing in it outlasts the job in meaning."""
         return self.logs / "control"
@@ -139,6 +157,10 @@ class RunPaths:
 
     def node_log(self, node: int) -> Path:
         return self.logs / f"node-{node}.log"
+
+    def node_script_log(self, node: int) -> Path:
+        """Where the scheduler does not gather it: the output of a node's `setup` lines and of its supervisor."""
+        return self.logs / f"job-{node}.log" if node else self.job_log
 
     def absolute(self) -> "RunPaths":
         return RunPaths(os.path.abspath(self.work_dir), self.run_id, self.exp_group)

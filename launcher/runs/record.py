@@ -59,6 +59,16 @@ class GitState(Record):
     dirty: bool
 
 
+class Code(Record):
+    """The user's code at one moment."""
+
+    digest: str
+    """Of its files. `snapshots/DIGEST.json` lists them, and `snapshots/DIGEST.zip` has them."""
+    commit: str | None = None
+    diff: str | None = None
+    """The file in `snapshots/` with what was not committed. None if nothing was."""
+
+
 class RunRecord(DryRun, RecordFile):
     """run.json, and each file of launches/."""
 
@@ -71,6 +81,7 @@ class RunRecord(DryRun, RecordFile):
     time: float
     versions: dict[str, str]
     git: GitState | None
+    code: Code | None = None
 
     @property
     def requested(self) -> Settings:
@@ -89,6 +100,13 @@ class Submission(SubmittedJob, RecordFile):
     FORMAT = formats.SUBMISSION
 
     time: float
+    cluster: str = ""
+    """Where the scheduler has several, and it is not the local one."""
+
+    @property
+    def address(self) -> str:
+        """What a `Scheduler` takes for the job's id."""
+        return f"{self.job};{self.cluster}" if self.cluster else self.job
 
 
 def make_folders(paths: RunPaths) -> None:
@@ -99,7 +117,7 @@ def make_folders(paths: RunPaths) -> None:
         raise InputError(f"Cannot create {paths.logs}: {error.strerror}.", "Choose another --work_dir.") from None
 
 
-def record_launch(paths: RunPaths, requested: Settings, plan: DryRun) -> None:
+def record_launch(paths: RunPaths, requested: Settings, plan: DryRun, code: Code | None = None) -> None:
     record = RunRecord(
         **dict(plan),
         given=requested.to_stored(),
@@ -108,6 +126,7 @@ def record_launch(paths: RunPaths, requested: Settings, plan: DryRun) -> None:
         time=time.time(),
         versions=_versions(),
         git=_git_state(),
+        code=code,
     )
     record.write(paths.launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json")
     record.write(paths.record)

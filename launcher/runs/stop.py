@@ -35,6 +35,7 @@ SIGNAL_REASONS: dict[int, StopReason] = {
     signal.SIGTERM: StopReason.TERM,
     signal.SIGHUP: StopReason.TERM,
     signal.SIGUSR1: StopReason.USR1,
+    signal.SIGUSR2: StopReason.USR1,  # LSF's, at the time limit.
     signal.SIGINT: StopReason.INT,
 }
 
@@ -125,6 +126,10 @@ class StopMonitor:
             if request != self._seen_request:
                 self._seen_request = request
                 self._adopt(_reason_in(request))
+
+    def request(self, reason: StopReason) -> None:
+        """As if a signal had come."""
+        self._signalled.append(reason)
 
     def remove_old_request(self) -> None:
         """Or every node would read it again and again."""

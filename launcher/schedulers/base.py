@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from launcher.config.launching import SchedulerSettings
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.events import NextAction, RunState
+from launcher.runs.events import Diagnosis, NextAction, RunState
 from launcher.supervisor.hooks import JobEnd
 
 
@@ -18,6 +18,9 @@ class JobStatus:
     state: RunState
     detail: str = ""
     """Its own word for that state, or the reason for a wait."""
+    is_held: bool = False
+    failure: Diagnosis | None = None
+    """Why it failed, where the scheduler knows more than the nodes could record."""
 
 
 class Scheduler(ABC):
@@ -26,6 +29,9 @@ class Scheduler(ABC):
     def warnings(self, settings: SchedulerSettings) -> list[str]:
         """What the user should hear before such a job starts."""
         return []
+
+    def check_all(self, plans: Sequence[LaunchPlan]) -> None:  # noqa: B027
+        """Raises LaunchError if it could never run one of these. It writes nothing."""
 
     @abstractmethod
     def script(self, plan: LaunchPlan) -> str | None:
@@ -48,6 +54,10 @@ class Scheduler(ABC):
 
     def cancel(self, job_id: str) -> None:  # noqa: B027
         """Ends a job, whether it waits or runs. One that has ended already is no error."""
+
+    def release_command(self, job_id: str) -> list[str]:
+        """What lets a job start that was submitted on hold."""
+        return []
 
     def is_being_preempted(self, job_id: str) -> bool:
         """On node 0, after a TERM: whether the job should put itself back in the queue."""

@@ -6,32 +6,14 @@ import subprocess
 from collections.abc import Mapping
 
 from launcher.errors import InputError, LaunchError
+from launcher.schedulers.variables import without_parent_job
 
 TIMEOUT_S = 120
-# What describes the job that we may be running in, and must not reach a new one.
-PARENT_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "FMLAUNCH_", "TORCHELASTIC_")
-PARENT_NAMES = {
-    "CUDA_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "WORLD_SIZE",
-    "RANK",
-    "LOCAL_RANK",
-}
-KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 LOOK_FIRST = "Look at the queue before you try again."
 
 
-def without_parent_job(environ: Mapping[str, str]) -> dict[str, str]:
-    inherited = {name for name in environ if name.startswith(PARENT_PREFIXES) or name in PARENT_NAMES} - KEPT
-    if "SLURM_JOB_ID" in environ:
-        inherited.add("OMP_NUM_THREADS")
-    return {name: value for name, value in environ.items() if name not in inherited}
-
-
 def call(command: list[str], stdin: str = "", harmless: str | None = None, env: Mapping[str, str] | None = None) -> str:
-    """Its stdout. Raises LaunchError if it fails, unless its message holds `harmless`.
+    """Its stdout. Raises LaunchError if it fails, unless its message matches `harmless`.
 
     These programs have no exit status of their own for an unknown job, so only their words tell.
     """
@@ -50,7 +32,7 @@ def call(command: list[str], stdin: str = "", harmless: str | None = None, env: 
     except subprocess.TimeoutExpired:
         raise LaunchError(f"{command[0]} did not answer in {TIMEOUT_S} s.", LOOK_FIRST) from None
     said = " ".join((done.stderr or done.stdout).split())
-    if done.returncode and not (harmless and harmless in said):
+    if done.returncode and not (harmless and re.search(harmless, said)):
         hint = "Check the scheduler's settings; --dry-run shows the script."
         raise LaunchError(f"{command[0]} refused: {said[:600]}", hint)
     return done.stdout

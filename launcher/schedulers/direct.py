@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from launcher.errors import LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.events import events_size
+from launcher.runs.sweeps import is_waiting
 from launcher.schedulers.base import Scheduler
 
 
@@ -22,7 +23,7 @@ class DirectScheduler(Scheduler):
 
         before = events_size(plan.paths)
         process = spawn_run(plan)
-        while events_size(plan.paths) == before:
+        while events_size(plan.paths) == before and not (plan.predecessor and is_waiting(plan.paths)):
             if process.poll() is not None and events_size(plan.paths) == before:
                 raise LaunchError(f"Run {plan.run_id} ended at once.", f"See {plan.paths.job_log}.")
             time.sleep(0.05)

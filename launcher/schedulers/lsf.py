@@ -23,16 +23,18 @@ STATES = {
 
 class Lsf(BatchScheduler):
     template = "lsf.sh.j2"
-    capabilities = Capabilities(settings=SCRIPT_SETTINGS)
+    capabilities = Capabilities(settings=SCRIPT_SETTINGS, ends_survivors=False)
+    releaser = ("bresume",)
 
     def submit(self, plan: LaunchPlan, script: str) -> str:
-        answer = call(["bsub"], script)  # Only a script on stdin has its directives read.
+        # Only a script on stdin has its directives read.
+        answer = call(["bsub", "-H"] if plan.predecessor else ["bsub"], script)
         return job_id_in(answer, r"Job <(\d+)>", "bsub")
 
     def job_statuses(self, job_ids: Sequence[str]) -> dict[str, JobStatus]:
         listing = call(["bjobs", "-noheader", "-o", "jobid stat", *job_ids], harmless="is not found")
         rows = re.findall(r"(?m)^(\d+) +(\w+)", listing)
-        return {job: JobStatus(STATES.get(code, RunState.RUNNING), code) for job, code in rows}
+        return {job: JobStatus(STATES.get(code, RunState.RUNNING), code, code == "PSUSP") for job, code in rows}
 
     def cancel(self, job_id: str) -> None:
-        call(["bkill", job_id], harmless="already finished")
+        call(["bkill", job_id], harmless="already finished|No matching job")

@@ -12,6 +12,7 @@ from launcher.errors import EXIT_FAILED, EXIT_STOPPED, LaunchError
 from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan
 from launcher.runs import sweeps
+from launcher.runs.chains import has_finished, note_hold
 from launcher.runs.events import events_size
 from launcher.runs.stop import StopMonitor, StopReason, request_stop
 from launcher.schedulers.background import spawn, spawn_run
@@ -19,6 +20,7 @@ from launcher.schedulers.background import spawn, spawn_run
 logger = logging.getLogger(__name__)
 
 TICK_S = 0.1
+HELD_TICK_S = 0.5
 
 
 def start_pool(plans: Sequence[LaunchPlan], parallel: int | None) -> None:
@@ -42,6 +44,8 @@ def run_pool(plans: Sequence[LaunchPlan], parallel: int | None, on_ready: Callab
         return 0
     stop = StopMonitor(None)
     with stop.catching_signals(), sweeps.waiting([plan.paths for plan in plans]):
+        for plan in plans:
+            note_hold(plan.paths, plan.predecessor)
         on_ready()
         return _Pool(plans, parallel).run(stop)
 
@@ -84,6 +88,10 @@ class _Pool:
         if not self.queue or len(self.running) >= self.limit:
             return
         plan = self.queue[0]
+        if plan.predecessor and sweeps.is_waiting(plan.paths) and not has_finished(plan.predecessor):
+            self.queue.rotate(-1)
+            time.sleep(HELD_TICK_S)
+            return
         needed = plan.topology.nproc_per_node if plan.topology.devices.gpus else 0
         if needed > len(self.free_gpus) and self.running:
             return

@@ -15,7 +15,8 @@ from launcher.launch.command import own_program, quote, shell_line
 from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.ids import slug
-from launcher.units import parse_mebibytes, parse_time_limit
+from launcher.schedulers.containers import with_job_inside
+from launcher.units import parse_mebibytes
 
 Variables = dict[str, object]
 NODE_TEMPLATE = "node.sh.j2"
@@ -31,9 +32,12 @@ def shell(value: object) -> str:
     return shell_line(value) if isinstance(value, list | tuple) else quote(value)
 
 
-def directive(value: object) -> str:
-    """A directive's value. Schedulers have no common quoting, so what would need any is refused."""
-    if not re.fullmatch(DIRECTIVE_VALUE, str(value)):
+def directive(value: object, also: str = "") -> str:
+    """A directive's value. Schedulers have no common quoting, so what would need any is refused.
+
+    `also` has the further characters that the template's own quotes make safe.
+    """
+    if not re.fullmatch(DIRECTIVE_VALUE, str(value).translate(dict.fromkeys(map(ord, also)))):
         raise InputError(
             f"{shorten(value)} cannot stand in a scheduler's directive.",
             "Leave out spaces, quotes, $, # and %.",
@@ -74,10 +78,6 @@ def template_variables(plan: LaunchPlan) -> Variables:
     """What every template gets. Sites' templates use these names, so none may go or change its meaning."""
     request, job = plan.scheduler, FrozenJob.of(plan)
     paths = job.paths
-    seconds = parse_time_limit(request.time) if request.time else None
-    grace_seconds = plan.recovery.stop_grace
-    if seconds:
-        grace_seconds = max(1, min(grace_seconds, seconds // 4))
     has_own_fmlaunch = request.container or not plan.capabilities.shares_files
     fmlaunch = ["fmlaunch"] if has_own_fmlaunch else own_program("fmlaunch", "launcher")
     return {
@@ -86,8 +86,8 @@ def template_variables(plan: LaunchPlan) -> Variables:
         "settings": {key: plan.settings[key].value for key in SPECS},
         "nnodes": plan.topology.nnodes,
         "gpus": 0 if plan.topology.devices.kind == "cpu" else plan.topology.nproc_per_node,
-        "seconds": seconds,
-        "grace_seconds": grace_seconds,
+        "seconds": plan.time_limit_s,
+        "grace_seconds": plan.grace_s,
         "mebibytes": parse_mebibytes(request.mem) if request.mem else None,
         "requeue": plan.entry_point.is_bundled or plan.recovery.max_restarts > 0,
         "attached": not plan.capabilities.starts_nodes,  # The script is run here, and not submitted.
@@ -97,7 +97,10 @@ def template_variables(plan: LaunchPlan) -> Variables:
         "control_dir": paths.control,
         "job_file": job.file,
         "job_json": job.text,
-        "fmlaunch": [*split_words(request.container, "container"), *fmlaunch],
+        "fmlaunch": [*with_job_inside(split_words(request.container, "container"), plan), *fmlaunch],
+        "held": plan.predecessor is not None,
+        "successors_dir": paths.successors,
+        "release": [],
     }
 
 

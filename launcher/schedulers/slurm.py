@@ -4,10 +4,11 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from launcher.errors import InputError, LaunchError
+from launcher.config.locate import BUNDLED
+from launcher.errors import LaunchError
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.command import shell_line
 from launcher.launch.hostlist import expand_hosts
@@ -16,10 +17,12 @@ from launcher.runs.events import NextAction, RunState
 from launcher.runs.ids import slug
 from launcher.schedulers.base import JobStatus
 from launcher.schedulers.batch import SCRIPT_SETTINGS, BatchScheduler, record_job_id, record_refusal, record_submission
-from launcher.schedulers.commands import call, job_id_in, without_parent_job
+from launcher.schedulers.commands import call, job_id_in
+from launcher.schedulers.rendering import Variables
+from launcher.schedulers.slurm_limits import check_limits, fields_of, max_array_size
+from launcher.schedulers.variables import without_parent_job
 from launcher.storage import write_text
 from launcher.supervisor.hooks import JobEnd
-from launcher.units import parse_time_limit
 
 # Any other counts as running.
 STATES = {
@@ -29,6 +32,9 @@ STATES = {
     "REQUEUE_HOLD": RunState.QUEUED,
     "REQUEUE_FED": RunState.QUEUED,
     "RESV_DEL_HOLD": RunState.QUEUED,
+    "SPECIAL_EXIT": RunState.QUEUED,
+    "EXPEDITING": RunState.QUEUED,
+    "REVOKED": RunState.STOPPED,
     "CANCELLED": RunState.STOPPED,
     "PREEMPTED": RunState.STOPPED,
     "TIMEOUT": RunState.STOPPED,
@@ -39,17 +45,19 @@ STATES = {
     "OUT_OF_MEMORY": RunState.FAILED,
     "COMPLETED": RunState.FINISHED,
 }
-# sbatch lets these variables beat the script's directives.
+# By option: the variables SBATCH_... that would beat that directive, or clash with it.
+GPU_VARIABLES = ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "GPUS_PER_SOCKET")
+MEMORY_VARIABLES = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU")
+GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 OVERRIDING_VARIABLES = {
-    "partition": "SBATCH_PARTITION",
-    "account": "SBATCH_ACCOUNT",
-    "qos": "SBATCH_QOS",
-    "time": "SBATCH_TIMELIMIT",
-    "constraint": "SBATCH_CONSTRAINT",
+    **dict.fromkeys(["--gres", *GPU_OPTIONS], GPU_VARIABLES),
+    **dict.fromkeys(["--mem", "--mem-per-cpu", "--mem-per-gpu"], MEMORY_VARIABLES),
+    **dict.fromkeys(["--requeue", "--no-requeue"], ("REQUEUE", "NO_REQUEUE")),
+    "--time": ("TIMELIMIT",),
 }
-
-Partition = dict[str, str]
-"""The fields that scontrol shows."""
+# These would take the job's output elsewhere, or make sbatch do something else.
+ALWAYS_CLEARED = ("OUTPUT", "ERROR", "WAIT", "ARRAY_INX")
+PREEMPTION_TEST = BUNDLED / "templates" / "slurm_preempted.sh"
 
 
 class Slurm(BatchScheduler):
@@ -60,57 +68,81 @@ class Slurm(BatchScheduler):
         node0_address_variable="SLURM_LAUNCH_NODE_IPADDR",
     )
 
+    releaser = ("scontrol", "release")
+
+    def own_variables(self, plan: LaunchPlan, shared: Variables) -> Variables:
+        allocation, directives = plan.topology.nodes.allocation, plan.scheduler.directives
+        asks_for_gpus = _options_in(directives) & {*GPU_OPTIONS} or re.search("--gres[= ].*gpu", " ".join(directives))
+        return {"directive_has_gpus": bool(asks_for_gpus), "gpus_of_tasks": allocation and allocation.gpus_per_node}
+
     def check(self, plan: LaunchPlan, script: str) -> None:
-        _check_partition_limits(plan)
-        call(["sbatch", "--test-only"], script, env=_sbatch_environment(plan))
+        options = _options_in(_directives(script))
+        is_elsewhere = options & {"--clusters", "-M"} or os.environ.keys() & {"SBATCH_CLUSTERS", "SLURM_CLUSTERS"}
+        if not is_elsewhere:
+            check_limits(plan, options)
+        call(["sbatch", "--test-only"], script, env=_sbatch_environment(script))
 
     def submit(self, plan: LaunchPlan, script: str) -> str:
         return _sbatch(plan, script, plan.paths.absolute().job_log)
 
     def start_all(self, plans: Sequence[LaunchPlan], parallel: int | None) -> list[str]:
         """As one array for each kind of request, since the tasks of an array share their directives."""
-        arrays: dict[tuple[str, ...], list[tuple[LaunchPlan, str]]] = defaultdict(list)
+        arrays: dict[tuple[bool, tuple[str, ...]], list[tuple[LaunchPlan, str]]] = defaultdict(list)
         for plan in plans:
             script = self.script(plan)
-            arrays[_shared_directives(script)].append((plan, script))
-        for tasks in arrays.values():
-            plan, script = tasks[0]
-            if not plan.skips_checks:
-                self.check(plan, script)
-        return [_submit_array(directives, tasks, parallel) for directives, tasks in arrays.items()]
+            shared = tuple(line for line in _directives(script) if not line.startswith("--job-name"))
+            arrays[bool(plan.predecessor), shared].append((plan, script))
+        most = max_array_size()
+        return [
+            _submit_array(directives, tasks[first : first + most], parallel)
+            for (_, directives), tasks in arrays.items()
+            for first in range(0, len(tasks), most)
+        ]
 
     def job_statuses(self, job_ids: Sequence[str]) -> dict[str, JobStatus]:
-        jobs = ",".join(sorted({job.partition("_")[0] for job in job_ids}))
-        command = ["squeue", "--noheader", "--array", "--states=all", f"--jobs={jobs}", "--format=%i|%T|%r"]
+        by_cluster = defaultdict(set)
+        for address in job_ids:
+            job, _, cluster = address.partition(";")
+            by_cluster[cluster].add(job.partition("_")[0])
         # The user's own SQUEUE_* would filter the answer.
         env = {name: value for name, value in without_parent_job(os.environ).items() if not name.startswith("SQUEUE_")}
         statuses = {}
-        for line in call(command, harmless="Invalid job id", env=env).splitlines():
-            if line.count("|") >= 2:
-                job, code, reason = line.split("|", 2)
-                statuses[job] = JobStatus(STATES.get(code, RunState.RUNNING), reason if code == "PENDING" else code)
+        for cluster, jobs in by_cluster.items():
+            command = ["squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", *_at(cluster)]
+            listing = call([*command, f"--jobs={','.join(sorted(jobs))}"], harmless="Invalid job id", env=env)
+            for job, code, reason in re.findall(r"(?m)^([^|\n]*)\|([^|\n]*)\|(.*)", listing):
+                statuses[f"{job};{cluster}" if cluster else job] = JobStatus(
+                    STATES.get(code, RunState.RUNNING),
+                    reason if code == "PENDING" else code,
+                    is_held=reason.startswith("JobHeld"),
+                )
         return statuses
 
     def cancel(self, job_id: str) -> None:
-        call(["scancel", job_id])
+        job, _, cluster = job_id.partition(";")
+        call(["scancel", *_at(cluster), job])
+
+    def release_command(self, job_id: str) -> list[str]:
+        job, _, cluster = job_id.partition(";")
+        return ["scontrol", *_at(cluster), "release", job]
 
     def is_being_preempted(self, job_id: str) -> bool:
-        """And on a partition that requeues. Slurm does not do so for a job that ends by itself in its grace time."""
+        """Up to 23.11, Slurm does not requeue a job that ends by itself in its grace time.
+
+        Later ones do, but hold it after MaxBatchRequeue times. A requeue that the job asks for does not count.
+        """
         try:
-            job = call(["scontrol", "--oneliner", "show", "job", job_id])
-            partition = re.search(r" Partition=(\S+)", job)
-            if not partition or not re.search(r" PreemptTime=\d", job):
-                return False
-            return bool(re.search(r"PreemptMode=\S*REQUEUE", call(["scontrol", "show", "partition", partition[1]])))
-        except LaunchError:  # A container may have no scontrol.
+            call(["bash", "-c", f'{PREEMPTION_TEST.read_text()}is_preempted "$0"', job_id])
+        except LaunchError:
             return False
+        return True
 
     def replace_hosts(self, plan: LaunchPlan, job_id: str, hosts: list[str]) -> NextAction | None:
         """Slurm changes a job's exclusions only while it waits, so the job's script does that after its requeue."""
         excluded = expand_hosts(plan.scheduler.exclude) if plan.scheduler.exclude else []
         with contextlib.suppress(LaunchError):  # A container may have no scontrol.
-            job = _fields(call(["scontrol", "--oneliner", "show", "job", job_id]))
-            partition = _fields(call(["scontrol", "--oneliner", "show", "partition", job["Partition"]]))
+            job = fields_of(call(["scontrol", "--oneliner", "show", "job", job_id]))
+            partition = fields_of(call(["scontrol", "--oneliner", "show", "partition", job["Partition"]]))
             excluded = _hosts_in(job, "ExcNodeList")
             left = set(_hosts_in(partition, "Nodes")) - {*excluded, *hosts}
             if len(left) < plan.topology.nnodes or set(hosts) & set(_hosts_in(job, "ReqNodeList")):
@@ -119,15 +151,16 @@ class Slurm(BatchScheduler):
         return NextAction.REQUEUE
 
     def read_job_log(self, text: str) -> JobEnd:
-        lost = re.search(r"(?m)(?:Node failure on|srun: error:) ([\w.-]+)(?:$|: task \d+: Killed)", text)
+        lost = re.search(
+            r"(?m)Node failure on (\S+)$|srun: error: ([\w.-]+): tasks? \S+: (?:Killed|Out Of Memory)", text
+        )
         if lost:
-            return JobEnd(lost_host=lost[1])
+            return JobEnd(lost_host=lost[2] or expand_hosts(lost[1])[0], out_of_memory=lost[0].endswith("Memory"))
         return JobEnd(on_purpose=bool(re.search(r"DUE TO (PREEMPTION|JOB REQUEUE|TIME LIMIT)", text)))
 
 
-def _fields(line: str) -> dict[str, str]:
-    """Of a job or a partition, as scontrol shows it. A later match may stand in a comment or a path."""
-    return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))
+def _at(cluster: str) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
 
 
 def _hosts_in(fields: dict[str, str], key: str) -> list[str]:
@@ -137,68 +170,51 @@ def _hosts_in(fields: dict[str, str], key: str) -> list[str]:
 def _sbatch(plan: LaunchPlan, script: str, log: Path, *options: str) -> str:
     # What Slurm itself has to say then lands in the job's log. It would drop a backslash from the name.
     output = os.devnull if "\\" in str(log) or not str(log).isprintable() else str(log).replace("%", "%%")
-    answer = call(["sbatch", "--parsable", f"--output={output}", *options], script, env=_sbatch_environment(plan))
-    return job_id_in(answer, r"(?m)^(\d+)(;\S+)?$", "sbatch")
+    command = ["sbatch", "--parsable", f"--output={output}", *options, *(["--hold"] if plan.predecessor else [])]
+    # The id has `;CLUSTER` after it if the job went to a cluster that was named.
+    return job_id_in(call(command, script, env=_sbatch_environment(script)), r"(?m)^(\d+(;\S+)?)$", "sbatch")
 
 
-def _sbatch_environment(plan: LaunchPlan) -> dict[str, str]:
-    beaten = {variable for key, variable in OVERRIDING_VARIABLES.items() if getattr(plan.scheduler, key)}
+def _sbatch_environment(script: str) -> dict[str, str]:
+    """sbatch lets its variables beat a script's directives."""
+    cleared = list(ALWAYS_CLEARED)
+    for option in _options_in(_directives(script)):
+        cleared += OVERRIDING_VARIABLES.get(option, [option.lstrip("-").upper().replace("-", "_")])
+    beaten = {f"SBATCH_{name}" for name in cleared}
     return {name: value for name, value in without_parent_job(os.environ).items() if name not in beaten}
 
 
-def _shared_directives(script: str) -> tuple[str, ...]:
-    """All but the job's name. They are read as sbatch reads them, since a site's template may add its own."""
+def _directives(script: str) -> list[str]:
+    """They are read as sbatch reads them, since a site's template may add its own."""
     directives = []
     for line in script.split("\n"):
         if line.strip() and not line.lstrip().startswith("#"):
             break  # sbatch stops at the first command.
-        if line.startswith("#SBATCH") and not line.startswith("#SBATCH --job-name"):
-            directives.append(line)
-    return tuple(directives)
+        if line.startswith("#SBATCH"):
+            directives.append(line.removeprefix("#SBATCH").strip())
+    return directives
+
+
+def _options_in(directives: Iterable[str]) -> set[str]:
+    return {option for line in directives for option in re.findall(r"(?:^| )(--[\w-]+|-\w)", line)}
 
 
 def _submit_array(directives: tuple[str, ...], tasks: list[tuple[LaunchPlan, str]], parallel: int | None) -> str:
     plans = [plan for plan, _ in tasks]
     scripts = shell_line(plan.paths.absolute().job_script for plan in plans)
-    lines = ["#!/bin/bash", *directives, f"scripts=({scripts})", 'exec bash "${scripts[SLURM_ARRAY_TASK_ID]}"\n']
+    lines = ["#!/bin/bash", *(f"#SBATCH {line}" for line in directives)]
+    lines += [f"scripts=({scripts})", 'exec bash "${scripts[SLURM_ARRAY_TASK_ID]}"\n']
     indexes = f"0-{len(plans) - 1}%{parallel}" if parallel else f"0-{len(plans) - 1}"
     options = [f"--array={indexes}", f"--job-name=fm-{slug(plans[0].paths.exp_group)}"]
     for plan, script in tasks:
         record_submission(plan, script)
     try:
-        job_id = _sbatch(plans[0], "\n".join(lines), Path(os.devnull), *options)
+        address = _sbatch(plans[0], "\n".join(lines), Path(os.devnull), *options)
     except LaunchError as error:
         for plan in plans:
             record_refusal(plan, error)
         raise
+    job_id, semicolon, cluster = address.partition(";")
     for index, plan in enumerate(plans):
-        record_job_id(plan, f"{job_id}_{index}")
+        record_job_id(plan, f"{job_id}_{index}{semicolon}{cluster}")
     return job_id
-
-
-def _check_partition_limits(plan: LaunchPlan) -> None:
-    """sbatch accepts a job beyond these, even with --test-only, and it then waits for ever."""
-    lines = call(["scontrol", "--oneliner", "--all", "show", "partition"]).splitlines()
-    partitions = [_fields(line) for line in lines if "PartitionName=" in line]
-    wanted = plan.scheduler.partition or os.environ.get("SBATCH_PARTITION")
-    if wanted:
-        chosen = [one for one in partitions if one["PartitionName"] in wanted.split(",")]
-    else:
-        chosen = [one for one in partitions if one["Default"] == "YES"]
-    if plan.scheduler.partition and not chosen:
-        known = ", ".join(one["PartitionName"] for one in partitions)
-        raise InputError(f"There is no partition {plan.scheduler.partition}.", f"This cluster has: {known}.")
-    excesses = [_excess(partition, plan.scheduler.time, plan.topology.nnodes) for partition in chosen]
-    if excesses and all(excesses):
-        hint = "Ask for less, or choose another --partition. If your QOS lifts the limit, pass --skip_checks."
-        raise InputError(f"{excesses[0]}, so the job would wait for ever.", hint)
-
-
-def _excess(partition: Partition, time: str, nnodes: int) -> str | None:
-    name, limit = partition["PartitionName"], partition["MaxTime"]
-    if time and limit[0].isdigit() and parse_time_limit(time) > parse_time_limit(limit):
-        return f"time {time} is over partition {name}'s limit of {limit} (a longer run is requeued by itself)"
-    most = min(int(partition[key]) for key in ("MaxNodes", "TotalNodes") if partition[key].isdigit())
-    if not int(partition["MinNodes"]) <= nnodes <= most:
-        return f"nnodes {nnodes} is outside partition {name}'s limits of {partition['MinNodes']} to {most}"
-    return None

@@ -13,7 +13,7 @@ from launcher.launch.plan import LaunchPlan
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunState, exit_status, read_events
 from launcher.runs.lease import Fence, LeaseLostError, already_running, head_lease
 from launcher.runs.notify import notify
-from launcher.runs.record import make_folders, record_launch
+from launcher.runs.record import make_folders
 from launcher.runs.stop import StopMonitor
 from launcher.schedulers.direct import DirectScheduler, new_job_name
 from launcher.schedulers.rendering import NODE_TEMPLATE, render, template_variables
@@ -59,7 +59,7 @@ class Ssh(DirectScheduler):
         try:
             job = FrozenJob.of(plan)
             job.save()
-            record_launch(paths, plan.requested, plan.report(script))
+            plan.record(script)
             paths.stop_request.unlink(missing_ok=True)
             stop = StopMonitor(paths)
             with stop.catching_signals(), retry.patiently(), console.never_waiting(lambda: stop.poll() is not None):
@@ -99,9 +99,10 @@ class _Head:
     def _run_until_over(self) -> int | None:
         """The exit status that node 0 has recorded. None if the run was stopped while no node could record that."""
         hosts = healthy_hosts(self.remote, self.job, self.plan.topology, use_spares=False, bad=[])
+        first_to_end = ""
         while not self.stop.poll():
             self.plan.paths.outcome.unlink(missing_ok=True)
-            first_to_end = self._run_nodes(hosts)
+            first_to_end = self._run_nodes(hosts, lost_host=first_to_end)
             outcome = self._read_outcome()
             if outcome.isdigit():
                 return int(outcome)
@@ -135,9 +136,9 @@ class _Head:
                 time.sleep(2)
         return None
 
-    def _run_nodes(self, addresses: dict[str, str]) -> str:
+    def _run_nodes(self, addresses: dict[str, str], lost_host: str) -> str:
         """Until all nodes have ended, or one has without the job's being over. Returns the first host to end."""
-        sessions = self._open_sessions(addresses)
+        sessions = self._open_sessions(addresses, lost_host)
         statuses: dict[str, int] = {}
         first_end = None
         try:
@@ -159,14 +160,14 @@ class _Head:
                 session.wait()
         return next(iter(statuses))
 
-    def _open_sessions(self, addresses: dict[str, str]) -> dict[str, SshSession]:
+    def _open_sessions(self, addresses: dict[str, str], lost_host: str) -> dict[str, SshSession]:
         shared = ["node", str(self.job.file), "--job", self.name, "--start", os.urandom(4).hex(), "--on_line"]
         shared += ["--master_addr", next(iter(addresses.values()))]
         sessions = {}
         for node_rank, host in enumerate(addresses):
             args = [*shared, "--node_rank", str(node_rank)]
             if node_rank == 0:
-                args += ["--hosts", ",".join(addresses)]
+                args += ["--hosts", ",".join(addresses), *([f"--lost_host={lost_host}"] if lost_host else [])]
             sessions[host] = SshSession(self.remote, host, args)
         return sessions
 

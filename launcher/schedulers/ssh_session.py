@@ -1,7 +1,6 @@
 """Commands on a job's hosts, over the user's own ssh."""
 
 import contextlib
-import fnmatch
 import json
 import os
 import subprocess
@@ -13,9 +12,9 @@ from typing import IO
 from launcher import console
 from launcher.config.launching import SchedulerSettings
 from launcher.launch.command import shell_line
+from launcher.schedulers.variables import forwarded
 from launcher.supervisor.agent import SESSION_TIMEOUT_S
 
-ALWAYS_FORWARDED = ("NCCL_*", "TORCH_NCCL_*", "GLOO_*")
 KEEP_ALIVE_S = 1
 
 
@@ -41,12 +40,7 @@ class RemoteFmlaunch:
 
     def variables_line(self) -> bytes:
         """The first line of its stdin. Neither `ps` nor a record shows what goes that way."""
-        patterns = [*ALWAYS_FORWARDED, *" ".join(self.settings.forward_env).replace(",", " ").split()]
-        chosen = {
-            name: value
-            for name, value in os.environ.items()
-            if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-        }
+        chosen = {name: os.environ[name] for name in forwarded(self.settings, os.environ)}
         return json.dumps(chosen).encode() + b"\n"
 
 

@@ -7,9 +7,11 @@ import os
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.errors import EXIT_STOPPED, FailureKind, LaunchError
+from launcher.launch.command import shell_line
+from launcher.runs.chains import Hold
 from launcher.runs.checkpoints import UNFINISHED
 from launcher.runs.events import (
     Diagnosis,
@@ -59,6 +61,8 @@ class Evidence:
     """The age of the last event, where that is a wait for the queue."""
     has_unfinished_save: bool = False
     events_are_garbled: bool = False
+    nodes_are_unseen: bool = False
+    """Whether its nodes may be writing to a folder that this machine does not have."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +84,12 @@ class ObservedRun:
 
 def observe_run(paths: RunPaths) -> ObservedRun:
     """Raises LaunchError if its files cannot be read."""
-    return _observe([paths], lenient=False)[0]
+    return _with_reason_for_hold(_observe([paths], lenient=False)[0])
 
 
 def observe_runs(runs: Sequence[RunPaths]) -> list[ObservedRun]:
     """A run whose files cannot be read is marked, and hides no other."""
-    return _observe(runs, lenient=True)
+    return list(map(_with_reason_for_hold, _observe(runs, lenient=True)))
 
 
 def unreadable_run(paths: RunPaths, error: LaunchError) -> ObservedRun:
@@ -116,7 +120,7 @@ def _observe(runs: Sequence[RunPaths], lenient: bool) -> list[ObservedRun]:
             records.append((paths, submission, end))
             # After a TERM, the scheduler may have requeued the job by itself.
             if submission and (end is None or end.stop is StopReason.TERM):
-                doubtful[submission.scheduler].append(submission.job)
+                doubtful[submission.scheduler].append(submission.address)
     answers = {}
     for name, job_ids in doubtful.items():
         try:
@@ -128,6 +132,30 @@ def _observe(runs: Sequence[RunPaths], lenient: bool) -> list[ObservedRun]:
         with reading(paths):
             observed[paths] = judge(paths, _gather_evidence(paths, submission, jobs, watch=jobs is None and not end))
     return [observed[paths] for paths in runs]
+
+
+def _with_reason_for_hold(run: ObservedRun) -> ObservedRun:
+    job = run.evidence.job
+    is_held = run.state is RunState.QUEUED and (job.is_held if job else run.evidence.waits_in_sweep)
+    hold = Hold.peek(run.paths.hold) if is_held else None
+    if not hold:
+        return run
+    predecessor = _observe([RunPaths(run.paths.work_dir, hold.after)], lenient=True)[0]
+    if predecessor.state is not RunState.FINISHED:
+        return replace(run, detail=describe_wait(predecessor))
+    if not run.submission:
+        return run
+    release = shell_line(scheduler_named(run.submission.scheduler).release_command(run.submission.address))
+    return replace(run, detail=f"{hold.after} has finished; if this job stays held: {release}")
+
+
+def describe_wait(predecessor: ObservedRun) -> str:
+    name, state = predecessor.paths.run_id, predecessor.state
+    if state.is_active:
+        return f"waits for {name}, which is {state}"
+    cause = f": {predecessor.diagnosis.cause.rstrip('.')}" if predecessor.diagnosis else ""
+    ending = "was lost" if state is RunState.LOST else f"has {state}"
+    return f"held until {name} is resumed and finishes; it {ending}{cause}"
 
 
 def _gather_evidence(
@@ -143,13 +171,14 @@ def _gather_evidence(
         events=events,
         submission=submission,
         scheduler_answered=jobs is not None,
-        job=jobs.get(submission.job) if jobs and submission else None,
+        job=jobs.get(submission.address) if jobs and submission else None,
         holder=holder,
         waits_in_sweep=waits_in_sweep,
         script_status=_script_status(paths) if submission else None,
         has_record=bool(events) or paths.record.exists(),
         idle_s=age_of_last_event(paths) if last and begins_wait_in_queue(last) and not submission else 0,
         has_unfinished_save=isinstance(last, Started) and bool(glob.glob(f"{UNFINISHED}*", root_dir=paths.checkpoints)),
+        nodes_are_unseen=submission is not None and not scheduler_named(submission.scheduler).capabilities.shares_files,
         events_are_garbled=not events and (events_size(paths) > 0 or os.path.exists(paths.metrics)),
     )
 
@@ -171,6 +200,11 @@ def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
         return result(RunState.RUNNING)
     if evidence.waits_in_sweep:
         return result(RunState.QUEUED)
+    # A pod that fails makes Kubernetes end the others, which take that for a request to stop.
+    if job and job.failure and (isinstance(last, Submitted) or (end and end.stop is StopReason.TERM)):
+        return result(RunState.FAILED, diagnosis=job.failure)
+    if job and job.state is RunState.FINISHED and isinstance(last, Submitted) and evidence.nodes_are_unseen:
+        return result(RunState.FINISHED)
     if end:
         return result(end.outcome, diagnosis=end.diagnosis)
     if not evidence.has_record:

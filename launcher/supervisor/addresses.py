@@ -5,23 +5,31 @@ import socket
 import time
 from dataclasses import replace
 
-from launcher.errors import InputError, LaunchError
+from launcher.errors import EXIT_NO_LEADER, InputError, LaunchError
 from launcher.hardware import network
 from launcher.launch.checks import check_port
 from launcher.launch.plan import LaunchPlan
+from launcher.runs.lease import node_lease
+from launcher.runs.stop import StopMonitor
 
 # A pod's name enters the cluster's DNS some time after the pod starts.
 POD_DNS_WAIT_S = 300
 
 
-def settle_addresses(plan: LaunchPlan) -> LaunchPlan:
+class NoLeader(LaunchError):
+    """Node 0 has not started, or has not come back. The scheduler is to start this node again."""
+
+    exit_status = EXIT_NO_LEADER
+
+
+def settle_addresses(plan: LaunchPlan, stop: StopMonitor) -> LaunchPlan:
     """The plan, with an address and an interface that work from here. Raises LaunchError if there are none."""
     topology = plan.topology
     check_port(topology)
     if topology.nnodes == 1:
         return plan
     host, name = socket.gethostname(), topology.rendezvous.address.strip("[]")
-    master = _resolve_patiently(name)
+    master = _resolve_patiently(name, plan, stop)
     fallback_variable = plan.capabilities.node0_address_variable
     if not master and fallback_variable and not topology.rendezvous.address_is_given:
         master = os.environ.get(fallback_variable)
@@ -43,14 +51,19 @@ def settle_addresses(plan: LaunchPlan) -> LaunchPlan:
     return replace(plan, env={**plan.env, "GLOO_SOCKET_IFNAME": interface}) if interface else plan
 
 
-def _resolve_patiently(name: str) -> str | None:
-    patience = POD_DNS_WAIT_S if "KUBERNETES_SERVICE_HOST" in os.environ else 0
-    deadline = time.monotonic() + patience
-    while True:
-        address = network.resolve(name)
-        if address or time.monotonic() >= deadline:
-            return address
-        time.sleep(1)
+def _resolve_patiently(name: str, plan: LaunchPlan, stop: StopMonitor) -> str | None:
+    """A Job's pods do not start together, and one that is pending has no name at all."""
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return network.resolve(name)
+    deadline, has_leader = time.monotonic() + plan.recovery.start_timeout, False
+    while not (address := network.resolve(name)) and time.monotonic() < deadline and not stop.poll():
+        if not has_leader and node_lease(plan.paths.control, 0).holder(watch=False):
+            has_leader = True
+            deadline = min(deadline, time.monotonic() + POD_DNS_WAIT_S)
+        time.sleep(2)
+    if not (address or has_leader) and plan.capabilities.restarts_nodes:
+        raise NoLeader("Node 0 has not started.", "This pod starts again.")
+    return address
 
 
 def _interface_towards(peers: list[str]) -> str | None:

@@ -1,5 +1,6 @@
 """What a job's script or an SSH session starts on each node: it plans its own part of the job, and supervises it."""
 
+import contextlib
 import json
 import os
 import select
@@ -8,12 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import launcher
-from launcher.errors import EXIT_FAILED, EXIT_STOPPED, InputError, LaunchError
-from launcher.hardware.gpus import detect_gpus
+from launcher.config.launching import MachineSettings
+from launcher.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_TIME_LIMIT, InputError, LaunchError
+from launcher.hardware.gpus import detect_gpus, mask_of_idlest
 from launcher.launch.allocation import Allocation, read_allocation
 from launcher.launch.checks import check_plan, enforce_checks
 from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan, make_plan
+from launcher.runs.chains import check_turn
+from launcher.runs.events import Ended, exit_status, read_events
 from launcher.runs.lease import node_lease
 from launcher.runs.stop import StopReason, requested_reason
 from launcher.storage import Record
@@ -41,6 +45,7 @@ class NodeArguments:
     can_requeue: bool
     on_line: bool
     """Whether stdin is an SSH session that the head keeps alive."""
+    lost_host: str = ""
 
 
 class HostProbe(Record):
@@ -71,7 +76,18 @@ def plan_node(job: FrozenJob, scheduler: SchedulerHooks, arguments: NodeArgument
         if not allocation:
             raise InputError("This node has no rank.", "Start it through srun, or pass --node_rank.")
         place = replace(allocation, needs_srun=False)
-    return check_plan(make_plan(requested, scheduler.capabilities, os.environ, place, job.thaw_configs()))
+    if not scheduler.capabilities.masks_gpus:
+        _choose_gpus(requested.machines)
+    plan = make_plan(requested, scheduler.capabilities, os.environ, place, job.thaw_configs(), job.code)
+    return check_plan(plan)
+
+
+def _choose_gpus(machines: MachineSettings) -> None:
+    """Other jobs may be using the first ones."""
+    if machines.device != "cpu" and machines.n_gpus and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        with contextlib.suppress(LaunchError):  # The plan reports it.
+            if mask := mask_of_idlest(machines.n_gpus):
+                os.environ["CUDA_VISIBLE_DEVICES"] = mask
 
 
 def run_node(plan: LaunchPlan, scheduler: SchedulerHooks, arguments: NodeArguments) -> int:
@@ -80,13 +96,35 @@ def run_node(plan: LaunchPlan, scheduler: SchedulerHooks, arguments: NodeArgumen
         threading.Thread(target=_end_with_session, args=[plan], daemon=True).start()
     restarts_nodes = scheduler.capabilities.restarts_nodes
     context = JobContext(
-        scheduler, arguments.job_id, arguments.start, scripted=not restarts_nodes, can_requeue=arguments.can_requeue
+        scheduler,
+        arguments.job_id,
+        arguments.start,
+        scripted=not restarts_nodes,
+        can_requeue=arguments.can_requeue,
+        lost_host=arguments.lost_host,
     )
-    status = supervise(plan, context, check=lambda: enforce_checks(plan))
-    by_user = requested_reason(plan.paths) in (StopReason.USER, StopReason.NOW)
-    if restarts_nodes and status == EXIT_STOPPED and by_user:
-        return 0  # Otherwise the scheduler would start it again.
-    return status
+
+    def check() -> None:
+        if plan.topology.node_rank == 0:
+            check_turn(plan.paths, plan.requested.entry.after, arguments.job_id)
+        enforce_checks(plan)
+
+    if not restarts_nodes:
+        return supervise(plan, context, check)
+    # A pod that was lost just as its job ended is replaced all the same.
+    end = next(iter(read_events(plan.paths)[-1:]), None)
+    if isinstance(end, Ended) and end.job == arguments.job_id and not end.next and end.stop is not StopReason.TERM:
+        return _status_for_scheduler(exit_status(end.outcome, end.diagnosis), end.stop)
+    return _status_for_scheduler(supervise(plan, context, check), requested_reason(plan.paths))
+
+
+def _status_for_scheduler(status: int, stop: StopReason | None) -> int:
+    """It would start a node again that has merely stopped."""
+    if status != EXIT_STOPPED:
+        return status
+    if stop is StopReason.USR1:
+        return EXIT_TIME_LIMIT
+    return 0 if stop in (StopReason.USER, StopReason.NOW) else status
 
 
 def probe_host(wants_gpus: bool, job_file: Path) -> HostProbe:

@@ -23,8 +23,11 @@ from launcher.runs.stop import StopMonitor, StopReason
 from launcher.supervisor.coordinator import AbortReason, NodeReport
 from launcher.supervisor.diagnosis import RankStack, main_thread_frames, read_failure
 from launcher.supervisor.faults import FaultDealer
+from launcher.supervisor.flight_recorder import FlightRecorder
+from launcher.supervisor.frozen_code import snapshot_variables
 from launcher.supervisor.health import check_temporary_folder
 from launcher.supervisor.heartbeats import Heartbeats
+from launcher.supervisor.metrics_relay import MetricsRelay
 from launcher.supervisor.output import Output
 from launcher.supervisor.torchrun import Torchrun
 
@@ -41,7 +44,11 @@ TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (?P<status>-?\d+)\) local_ran
 
 
 def run_attempt(
-    plan: LaunchPlan, stop: StopMonitor, fence: Fence, abort_reason: Callable[[], AbortReason | None]
+    plan: LaunchPlan,
+    stop: StopMonitor,
+    fence: Fence,
+    abort_reason: Callable[[], AbortReason | None],
+    on_ranks_started: Callable[[], None],
 ) -> NodeReport:
     """Leaves no process behind. `abort_reason` says whether another node has ended the attempt.
 
@@ -49,7 +56,7 @@ def run_attempt(
     """
     # Heartbeats and raw output stay on the node, off the shared file system.
     with tempfile.TemporaryDirectory(prefix="fmlaunch-", ignore_cleanup_errors=True) as scratch:
-        return _Attempt(plan, Path(scratch), fence).watch(stop, abort_reason)
+        return _Attempt(plan, Path(scratch), fence).watch(stop, abort_reason, on_ranks_started)
 
 
 class _Attempt:
@@ -73,12 +80,20 @@ class _Attempt:
         self.faults = FaultDealer(plan, self.heartbeats) if plan.recovery.allow_faults else None
         variables = self.output.variables | (fence.claim.variables if fence.claim else {})
         variables |= self.faults.variables if self.faults else {}
+        self.flight_recorder = FlightRecorder(plan, scratch)
+        self.metrics = MetricsRelay(plan, scratch, self.output)
+        variables |= self.flight_recorder.variables | self.metrics.variables | snapshot_variables(plan)
         self.torchrun = Torchrun(plan, scratch, self.output.torchrun_path, variables)
 
-    def watch(self, stop: StopMonitor, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
-        status = None
+    def watch(
+        self, stop: StopMonitor, abort_reason: Callable[[], AbortReason | None], on_ranks_started: Callable[[], None]
+    ) -> NodeReport:
+        status, has_ranks = None, False
         try:
             while status is None and self._may_go_on(stop.poll(), abort_reason()):
+                if self.output.ranks and not has_ranks:
+                    has_ranks = True
+                    on_ranks_started()
                 status = self.torchrun.wait(TICK_S)
             since_step = self.heartbeats.since_step()
         finally:
@@ -88,6 +103,7 @@ class _Attempt:
             has_lease = not self.fence.is_lost(now=True)
             self.output.close(keeps_logs=has_lease)
             if has_lease:
+                self.metrics.pump(now=True)
                 self._show_progress(last=True)
         beats = self.heartbeats.beats.values()
         # A script that never reports cannot say whether it stopped early, so having been told to counts.
@@ -102,12 +118,15 @@ class _Attempt:
             failures=[] if status == 0 else self._with_true_cause(self._failures(status)),
             silence=self.silence,
             stacks=self.stacks,
+            flight_records=self.flight_recorder.keep() if has_lease else "",
         )
 
     def _may_go_on(self, stop: StopReason | None, abort: AbortReason | None) -> bool:
         """One look at the ranks."""
         self.fence.check()
         self.output.pump()
+        # Should this node die, the steps before a save would never be reported again.
+        self.metrics.pump(now=progress.SAVING in self.heartbeats.phases())
         self.heartbeats.refresh()
         self._show_progress()
         if self.faults:
@@ -119,6 +138,7 @@ class _Attempt:
         self.silence = self.heartbeats.silence()
         if self.silence or abort is AbortReason.HANG:
             self._collect_stacks()
+            self.flight_recorder.dump()
             return False
         if abort:
             return False
@@ -138,6 +158,8 @@ class _Attempt:
             self.stop_deadline = math.inf  # They are watched for hangs, and may take as long as their save does.
             return True
         self.stop_deadline = time.monotonic() + self.plan.recovery.stop_grace
+        if reason is StopReason.INT and self.plan.capabilities.queues:
+            reason = StopReason.TERM  # There the ranks ignore INT.
         return self.torchrun.signal_workers(FORWARDED_SIGNALS.get(reason, signal.SIGTERM))
 
     def _await_exit_statuses(self) -> None:

@@ -7,75 +7,15 @@ from dataclasses import dataclass
 
 from launcher.errors import FailureKind
 from launcher.runs.events import Diagnosis
+from launcher.supervisor.known_causes import KNOWN_CAUSES, LOST_CONTACT
 
-
-@dataclass(frozen=True)
-class KnownCause:
-    kind: FailureKind
-    pattern: str
-    """What torch, CUDA, NCCL or the system then write."""
-    cause: str
-    hint: str
-
-
-# In order: the first that matches a rank's last error names the cause.
-KNOWN_CAUSES = [
-    KnownCause(
-        FailureKind.GPU_MEMORY,
-        r"CUDA out of memory|torch\.OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED|CUDA error: out of memory",
-        "the GPU ran out of memory.",
-        "`fmlaunch plan` with the same settings shows what would fit.",
-    ),
-    KnownCause(
-        FailureKind.HOST_MEMORY,
-        r"\bMemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc",
-        "the host ran out of memory.",
-        "Ask for more with --mem, or lower batch_size.",
-    ),
-    KnownCause(
-        FailureKind.DISK,
-        r"No space left on device|Disk quota exceeded|File too large",
-        "the disk is full.",
-        "Free some space, or set --save_total_limit; then resume.",
-    ),
-    KnownCause(
-        FailureKind.STORAGE,
-        r"Input/output error|Stale file handle|Transport endpoint is not connected: '",
-        "a read or a write failed.",
-        "Resume once the file system works.",
-    ),
-    KnownCause(
-        FailureKind.PORT,
-        r"EADDRINUSE|[Aa]ddress already in use",
-        "the rendezvous port is in use.",
-        "Choose another --master_port, or leave it out.",
-    ),
-    KnownCause(
-        FailureKind.GPU_FAULT,
-        r"uncorrectable ECC|CUDA error: (unspecified launch failure|unknown error)|fallen off the bus"
-        r"|uncorrectable NVLink error|\bXid\b",
-        "the GPU reported a hardware fault.",
-        "If it recurs on this host, leave it out with --exclude.",
-    ),
-    KnownCause(
-        FailureKind.NETWORK,
-        r"NCCL (error|WARN|communicator)|nccl\w+Error|Watchdog caught|Dist(Network|Store|Backend)Error|/gloo/"
-        r"|Gloo connect|Rendezvous\w+Error|Connection (reset|closed) by (remote )?peer|gaierror",
-        "it lost contact with other ranks (NCCL or the network).",
-        "`fmlaunch doctor` with the same settings tests the links; NCCL_DEBUG=INFO says more.",
-    ),
-    KnownCause(
-        FailureKind.NON_FINITE,
-        r"(?i:\b(nan|non-finite) loss|loss (is|became) (nan|inf))",
-        "the loss is not finite.",
-        "Lower --lr.",
-    ),
-]
 # Errors that a restart would only meet again.
 RECURRING = r"(?m)(ModuleNotFound|Import|Syntax|Indentation)Error|^usage: |can't open file|^Cannot run "
 # The files in which a rank stands while it waits for another.
 WAITING = r"torch/distributed/|torch/autograd/|torch/cuda/|launcher/progress\.py|pretrain/distributed/context\.py"
 TRACEBACK = "Traceback (most recent call last)"
+NCCL_LAST_ERROR = "Last error:"
+QUOTED_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -99,7 +39,7 @@ def read_failure(tail: str, status: int | None, trained: bool) -> Diagnosis:
     if TRACEBACK in tail:
         return _read_traceback(_lines_of(tail[tail.rindex(TRACEBACK) :]), trained)
     lines = _lines_of(tail)
-    # Only the end counts: an old warning is not why the process ended. An abort prints a long C++ stack last.
+    # Only the end counts: an old warning is not why the process ended. An abort's message is a long one.
     if status != -signal.SIGKILL:
         known = _known_cause(lines[-40:] if status == -signal.SIGABRT else lines[-3:], trained)
         if known:
@@ -116,8 +56,8 @@ def read_failure(tail: str, status: int | None, trained: bool) -> Diagnosis:
 
 
 def _lines_of(text: str) -> list[str]:
-    """Without empty ones, and those with which Python underlines code."""
-    return [line for line in text.splitlines() if line.strip(" ^~")]
+    """Without empty ones, those with which Python underlines code, and the frames of a C++ stack."""
+    return [line for line in text.splitlines() if line.strip(" ^~") and not line.startswith("frame #")]
 
 
 def _read_traceback(lines: list[str], trained: bool) -> Diagnosis:
@@ -134,17 +74,28 @@ def _read_traceback(lines: list[str], trained: bool) -> Diagnosis:
 
 def _known_cause(lines: list[str], trained: bool) -> Diagnosis | None:
     for known in KNOWN_CAUSES:
-        line = next((line for line in lines if re.search(known.pattern, line)), None)
-        if line:
-            retry = _restart_could_help(known.kind, trained)
-            return Diagnosis(known.kind, known.cause, known.hint, frames=[line.strip()[:300]], retry=retry)
+        match = next((match for line in lines if (match := re.search(known.pattern, line))), None)
+        if not match:
+            continue
+        quoted = [_around(match)]
+        if known is LOST_CONTACT and NCCL_LAST_ERROR in lines[:-1]:  # The match is then only torch's wrapping.
+            quoted = [lines[lines.index(NCCL_LAST_ERROR) + 1].strip()[:QUOTED_CHARS]]
+        return Diagnosis(
+            known.kind, known.cause, known.hint, frames=quoted, retry=_restart_could_help(known.kind, trained)
+        )
     return None
+
+
+def _around(match: re.Match[str]) -> str:
+    """Its line. Of a long one, the part with the match."""
+    start = max(0, match.end() - QUOTED_CHARS + 60) if match.end() > QUOTED_CHARS else 0
+    return match.string[start : start + QUOTED_CHARS].strip()
 
 
 def _restart_could_help(kind: FailureKind, trained: bool) -> bool:
     if kind in (FailureKind.GPU_MEMORY, FailureKind.HOST_MEMORY):
         return trained  # What does not fit for the first step never will.
-    return kind not in (FailureKind.DISK, FailureKind.NON_FINITE)
+    return kind not in (FailureKind.DISK, FailureKind.NON_FINITE, FailureKind.GPU_SETUP)
 
 
 def _killed(status: int | None) -> Diagnosis:
@@ -162,7 +113,11 @@ def blame(diagnoses: list[Diagnosis]) -> Diagnosis:
 
     Among equals the first is taken. Their times are from different clocks, and say nothing.
     """
-    return min(diagnoses, key=lambda one: (one.kind is FailureKind.NETWORK, one.rank is None, one.retry))
+
+    def victims_last(one: Diagnosis) -> tuple[bool, ...]:
+        return one.kind is FailureKind.NETWORK, one.rank is None, one.cause == LOST_CONTACT.cause, one.retry
+
+    return min(diagnoses, key=victims_last)
 
 
 def blame_hang(stacks: list[RankStack], silence: float) -> Diagnosis:
@@ -186,7 +141,10 @@ def blame_hang(stacks: list[RankStack], silence: float) -> Diagnosis:
     )
 
 
-def lost_node(host: str = "") -> Diagnosis:
+def lost_node(host: str = "", out_of_memory: bool = False) -> Diagnosis:
+    if out_of_memory:
+        cause = "the scheduler ended it for using more memory than the job has."
+        return Diagnosis(FailureKind.HOST_MEMORY, cause, "Ask for more with --mem.", host=host)
     cause = "the node, or its supervisor, vanished." if host else "a node, or its supervisor, vanished."
     return Diagnosis(FailureKind.NODE, cause, "If it recurs on one host, leave that host out.", host=host)
 

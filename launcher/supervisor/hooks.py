@@ -15,6 +15,7 @@ class JobEnd:
     on_purpose: bool = False
     """It ended the job itself, for a preemption or a time limit."""
     lost_host: str = ""
+    out_of_memory: bool = False
 
 
 class SchedulerHooks(Protocol):
@@ -40,3 +41,10 @@ class JobContext:
     scripted: bool = False
     """Whether our job script started this node. It reads the outcome file, and starts lost nodes again."""
     can_requeue: bool = False
+    lost_host: str = ""
+    """The one whose loss ended the last start, if whatever started us knows it."""
+
+    @property
+    def roll(self) -> str:
+        """Names the nodes that are started together. A scheduler that replaces single nodes starts them only once."""
+        return self.start if self.scripted and self.start else self.job

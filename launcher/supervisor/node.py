@@ -26,19 +26,22 @@ from launcher.runs.events import (
 from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.lease import Fence, already_running, node_lease
 from launcher.runs.notify import notify
-from launcher.runs.record import make_folders, record_launch, restore_record
+from launcher.runs.record import make_folders, restore_record
 from launcher.runs.stop import StopMonitor, StopReason
 from launcher.runs.weather import Weather
 from launcher.storage import write_text
-from launcher.supervisor.addresses import settle_addresses
+from launcher.supervisor.addresses import NoLeader, settle_addresses
 from launcher.supervisor.attempt import run_attempt
 from launcher.supervisor.bad_hosts import HARDWARE_FAULTS, is_bad, suspect_of, taken_out
 from launcher.supervisor.coordinator import AbortReason, Follower, Leader, NodeReport, Verdict
 from launcher.supervisor.diagnosis import lost_node
+from launcher.supervisor.frozen_code import note_software, with_checked_snapshot
 from launcher.supervisor.health import check_health
 from launcher.supervisor.hooks import JobContext
+from launcher.supervisor.presence import Roll
 from launcher.supervisor.reserve import keep_reserve, release_reserve
 from launcher.supervisor.restart import RestartPolicy, decide, has_made_progress, restarts_without_progress
+from launcher.supervisor.time_limit import keep_time_limit
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +63,17 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
             raise already_running(plan.run_id, lease.holder())
         with stop.catching_signals(), console.never_waiting(gives_up=lambda: stop.poll() is not None):
             try:
+                if plan.capabilities.restarts_nodes and plan.topology.node_rank == 0:
+                    keep_time_limit(plan, context.job, stop)
                 unfit = None
                 try:
                     check()
-                    plan = settle_addresses(plan)
+                    plan = with_checked_snapshot(plan)
+                    plan = settle_addresses(plan, stop)
                     if plan.recovery.allow_faults:
                         Weather(plan.paths.absolute().dealt_fault, plan.paths.work_dir).begin()
+                except NoLeader:
+                    raise
                 except LaunchError as problem:
                     unfit = problem
                 role = _LeadingNode if plan.topology.node_rank == 0 else _FollowingNode
@@ -86,6 +94,7 @@ class _Node:
         self.context = context
         self.stop = stop
         self.unfit = unfit
+        self.roll = Roll(plan.paths, stop.listing, context.roll)
         self.policy = RestartPolicy(
             node_names=plan.topology.node_names,
             max_restarts=plan.recovery.max_restarts,
@@ -94,7 +103,9 @@ class _Node:
             port_is_given=plan.topology.rendezvous.port_is_given,
         )
 
-    def attempt(self, abort_reason: Callable[[], AbortReason | None]) -> NodeReport:
+    def attempt(
+        self, abort_reason: Callable[[], AbortReason | None], on_ranks_started: Callable[[], None] = lambda: None
+    ) -> NodeReport:
         unfit = self.unfit
         try:
             if not unfit:
@@ -107,7 +118,7 @@ class _Node:
         restarts_data = plan.entry_point.is_bundled and plan.job.checkpoint.restart_data
         if restarts_data and has_made_progress(read_events(self.paths)):
             plan = plan.without_restart_data()
-        report = run_attempt(plan, self.stop, self.fence, abort_reason)
+        report = run_attempt(plan, self.stop, self.fence, abort_reason, on_ranks_started)
         self.fence.check(now=True)
         return report
 
@@ -123,16 +134,42 @@ class _Node:
 
 class _FollowingNode(_Node):
     def run(self) -> int:
-        follower = Follower(self.paths, self.plan.topology.nnodes, self.listing, expects_leader=self.context.scripted)
+        topology, first_plan = self.plan.topology, self.plan
+        is_replaceable = self.plan.capabilities.restarts_nodes
+        expects_leader = self.context.scripted or is_replaceable
+        follower = Follower(self.paths, topology.nnodes, self.listing, expects_leader, self.roll)
+        report = self._report_of_predecessor(follower) if is_replaceable else None
+        self.roll.sign(topology.node_rank)
         while True:
-            report = self.attempt(follower.abort_reason)
-            verdict = follower.await_verdict(report, self.plan.recovery.save_timeout)
+            report = report or self.attempt(
+                follower.abort_reason, lambda: self.roll.sign(topology.node_rank, follower.join())
+            )
+            verdict = self._await_verdict(follower, report)
+            if verdict is None and is_replaceable and not (report.clean or self.stop.poll(now=True)):
+                raise NoLeader("Node 0 is gone, and none has taken its place.", "This pod starts again.")
             if verdict is None:
                 return self._end_alone(report)
             if verdict.status is not None:
                 return verdict.status
-            self.plan = self.plan.meeting_at(port=verdict.port)
+            self.plan, report = first_plan.meeting_at(port=verdict.port), None
             follower.open()
+
+    def _report_of_predecessor(self, follower: Follower) -> NodeReport | None:
+        """If this node replaces one whose attempt still goes on. The others might otherwise wait for it for long."""
+        node = self.plan.topology.node_rank
+        earlier = self.roll.presence(node)
+        if not (earlier and follower.is_under_way(earlier.attempt)):
+            return None
+        return NodeReport(node=node, failures=[lost_node(self.policy.node_names[node])])
+
+    def _await_verdict(self, follower: Follower, report: NodeReport) -> Verdict | None:
+        recovery = self.plan.recovery
+        if not self.plan.capabilities.restarts_nodes:
+            return follower.await_verdict(report, recovery.save_timeout)
+        deadline = time.monotonic() + recovery.start_timeout
+        return follower.await_verdict(
+            report, recovery.save_timeout, lambda: time.monotonic() < deadline and not self.stop.poll()
+        )
 
     def _end_alone(self, own: NodeReport) -> int:
         """With no leader to ask, this node answers only for itself."""
@@ -148,28 +185,35 @@ class _LeadingNode(_Node):
 
     def run(self) -> int:
         nnodes = self.plan.topology.nnodes
-        leader = Leader(self.paths, nnodes, self.listing)
+        leader = Leader(self.paths, nnodes, self.listing, self.roll)
         self.stop.remove_old_request()
-        record_launch(self.paths, self.plan.requested, self.plan.report())
+        self.plan.record()
         self._tell_script(STILL_RUNNING)
-        ended = self._account_for_lost_attempt()
-        while ended is None or (ended.next is NextAction.RESTART and not ended.is_taken_out):
+        ended, needs_nodes = self._account_for_lost_attempt(), False
+        while ended is None or (ended.next is NextAction.RESTART and not (ended.is_taken_out or needs_nodes)):
             leader.open()
             began = time.monotonic()
             started = Started(
-                job=self.context.job, host=socket.gethostname(), nnodes=nnodes, log_offset=self._job_log_size()
+                job=self.context.job,
+                host=socket.gethostname(),
+                nnodes=nnodes,
+                log_offset=self._job_log_size(),
+                software=note_software(self.plan),
             )
             started.append_to(self.paths.events)
             keep_reserve(self.paths)
             own = self.attempt(leader.abort_reason)
             release_reserve(self.paths)
             reports = leader.gather(own, self.plan.recovery.save_timeout)
+            needs_nodes = self.context.scripted and len(reports) < nnodes  # Only the script can bring one back.
+            if not self.context.scheduler.capabilities.ends_survivors:
+                reports = self._with_losses(reports)
             # The TERM with which a scheduler ends the survivors of a lost node is no request to stop.
-            if self.context.scripted and len(reports) < nnodes and self.stop.poll(now=True) in (None, StopReason.TERM):
+            elif needs_nodes and self.stop.poll(now=True) in (None, StopReason.TERM):
                 leader.close(Verdict(status=EXIT_FAILED))
-                return EXIT_FAILED  # Only the script can bring a node back. The next leader accounts for this.
+                return EXIT_FAILED  # The next leader accounts for this.
             ended = self._conclude(reports, time.time(), seconds=time.monotonic() - began)
-            if ended.next is NextAction.RESTART and not ended.is_taken_out:
+            if ended.next is NextAction.RESTART and not (ended.is_taken_out or needs_nodes):
                 if ended.diagnosis and ended.diagnosis.kind is FailureKind.PORT:
                     self.plan = self.plan.meeting_at(port=free_port())
                 leader.close(Verdict(status=None, port=self.plan.topology.rendezvous.port))
@@ -179,11 +223,25 @@ class _LeadingNode(_Node):
         leader.close(Verdict(status=status))
         return status
 
+    def _with_losses(self, reports: list[NodeReport]) -> list[NodeReport]:
+        """With a report in the place of the first node that is gone; or, if none is, of the first that is silent."""
+        names = self.policy.node_names
+        missing = set(range(len(names))) - {report.node for report in reports}
+        gone = missing & self.roll.gone()
+        # A node may be silent only because it is slow to end its ranks, after a failure that has another cause.
+        is_explained = any(one.kind is not FailureKind.NETWORK for report in reports for one in report.failures)
+        if not missing or (is_explained and not gone):
+            return reports
+        node = min(gone or missing)
+        return [NodeReport(node=node, failures=[self.roll.diagnose(node, names[node])]), *reports]
+
     def _conclude(self, reports: list[NodeReport], ended_at: float, seconds: float | None = None) -> Ended:
         """Decides what follows the attempt, and records and announces that."""
         job, events, stop = self.context.job, read_events(self.paths), self.stop.poll(now=True)
         if stop is StopReason.TERM and self.context.can_requeue and self.context.scheduler.is_being_preempted(job):
             stop = StopReason.USR1
+        if stop is StopReason.TERM and any(one.kind is FailureKind.SCRIPT for one in reports[0].failures):
+            stop = None  # The scheduler is ending the job because of that node.
         step = max(report.step for report in reports)
         progress, saved_step = self._progress(step, events)
         restarts_used = restarts_without_progress(events, job, progress)
@@ -216,7 +274,7 @@ class _LeadingNode(_Node):
         if ended.is_taken_out:
             logger.info(f"Going on without {ended.suspect}.")
         elif ended.next is NextAction.RESTART:
-            logger.info(f"Restarting ({restarts_used + 1} of {self.policy.max_restarts} without progress).")
+            logger.info(f"Restarting ({restarts_used + 1} of {max(1, self.policy.max_restarts)} without progress).")
         notify(self.plan.recovery.on_event, self.paths, ended)
         return ended
 
@@ -266,7 +324,11 @@ class _LeadingNode(_Node):
         job_end = self.context.scheduler.read_job_log(self._job_log_since(last.log_offset))
         is_same_job = last.job == self.context.job
         if is_same_job and not job_end.on_purpose:
-            return self._conclude([NodeReport(node=0, step=step, failures=[lost_node(job_end.lost_host)])], ended_at)
+            # Where the survivors are left to run on, a leader that was alive would have recorded the end.
+            ends_survivors = self.context.scheduler.capabilities.ends_survivors
+            host = (job_end.lost_host or self.context.lost_host) if ends_survivors else self.policy.node_names[0]
+            failure = lost_node(host, job_end.out_of_memory)
+            return self._conclude([NodeReport(node=0, step=step, failures=[failure])], ended_at)
         ended = Ended(
             time=ended_at,
             outcome=RunState.STOPPED if job_end.on_purpose else RunState.LOST,

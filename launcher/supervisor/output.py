@@ -124,6 +124,10 @@ class Output:
         for stream in (self.torchrun, *self.ranks.values()):
             stream.file.close()
 
+    def adopt(self, *logs: AppendLog) -> None:
+        """They then take turns with the ranks' logs, and so add no requests to the file system."""
+        self._logs.extend(logs)
+
     def add_to_log(self, local_rank: int, text: str) -> None:
         self._log_at(self.paths.rank_log(self.topology.global_rank(local_rank))).add(text.encode(errors="replace"))
 

@@ -45,8 +45,8 @@ def kill_descendants(chosen: Callable[[psutil.Process], bool] = lambda _: True) 
 def main(pipe: int, scratch: str, ignored: list[str], command: list[str]) -> int:
     """Returns torchrun's exit status as a shell would: 128 + N for signal N."""
     adopt_orphans()
-    # Slurm signals every process of a step. Unlike ignoring, a handler is not passed on to torchrun.
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"):
+    # Slurm and LSF signal every process of a job. Unlike ignoring, a handler is not passed on to torchrun.
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN if name in ignored else lambda *_: None)
     try:
         torchrun = subprocess.Popen(command, preexec_fn=die_with_parent)

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from launcher.errors import FailureKind
+from launcher.launch.command import shell_line
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, exit_status
 from launcher.runs.stop import StopReason
 from launcher.supervisor.coordinator import NodeReport
@@ -58,7 +59,7 @@ def decide(
     if all(report.clean for report in reports):
         return stopped if any(report.stopped for report in reports) else Decision(RunState.FINISHED)
 
-    diagnosis = diagnose(reports, policy.node_names)
+    diagnosis = _with_flight_records(diagnose(reports, policy.node_names), reports)
     if stop:
         # Ranks that are told to stop often end untidily. That matters only if work was lost.
         step = max(report.step for report in reports)
@@ -69,7 +70,9 @@ def decide(
             diagnosis = replace(diagnosis, cause=f"the stop did not save step {step}: {diagnosis.cause}")
         return Decision(RunState.FAILED, stopped.next if diagnosis.retry else None, diagnosis)
     would_recur = not diagnosis.retry or (diagnosis.kind is FailureKind.PORT and policy.port_is_given)
-    restarts = not would_recur and restarts_used < policy.max_restarts
+    # No rank starts before torchrun has its port, so another is tried even for a script that cannot resume.
+    is_torchruns_port = diagnosis.kind is FailureKind.PORT and diagnosis.rank is None
+    restarts = not would_recur and restarts_used < max(policy.max_restarts, int(is_torchruns_port))
     return Decision(RunState.FAILED, NextAction.RESTART if restarts else None, diagnosis)
 
 
@@ -87,6 +90,16 @@ def diagnose(reports: list[NodeReport], node_names: list[str]) -> Diagnosis:
     if failures:
         return blame(failures)
     return Diagnosis(FailureKind.UNKNOWN, "no rank left a reason.", "Read the logs.")
+
+
+def _with_flight_records(diagnosis: Diagnosis, reports: list[NodeReport]) -> Diagnosis:
+    folder = next((report.flight_records for report in reports if report.flight_records), "")
+    if not folder:
+        return diagnosis
+    reading = shell_line(["torchfrtrace", folder])
+    return replace(
+        diagnosis, hint=f"{diagnosis.hint} NCCL's flight recorder has each rank's last collectives: {reading}"
+    )
 
 
 def restarts_without_progress(events: list[RunEvent], job: str, progress: int) -> int:

@@ -26,11 +26,15 @@ class Torchrun:
         env = {**os.environ, **plan.env, **variables, progress.CONTROL_VARIABLE: str(scratch)}
         # Slurm sends TERM to torchrun too, which would kill the ranks 30 s into their save.
         env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(round(plan.recovery.save_timeout)))
-        ignored_signals = ""
+        ignored_signals = "SIGUSR2"
         if plan.entry_point.is_bundled:
             # Its ranks learn of a stop from us, so torchrun has no reason to act on these.
             env["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
-            ignored_signals = "SIGUSR1,SIGTERM"
+            ignored_signals = "SIGUSR1,SIGUSR2,SIGINT,SIGTERM"
+        elif plan.capabilities.queues:
+            # LSF cancels a job with INT to every process, which would end a rank before it has saved.
+            env["PET_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGHUP,SIGQUIT"
+            ignored_signals = "SIGUSR2,SIGINT"
         # -c, so that neither this package's folder nor the working directory shadows a module.
         code = f"import runpy, sys; sys.path.pop(0); runpy.run_path({reaper.__file__!r}, run_name='__main__')"
         read_end, self._lifeline = os.pipe()

@@ -167,3 +167,13 @@ def test_a_broken_model_or_dataset_config_fails_even_a_dry_run(fm, folder, conte
 
 def test_the_reference_page_is_current():
     assert Path(ROOT, "docs/settings.md").read_text() == reference_page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    "keys", [{"module": "a b"}, {"module": "a", "entry": "b.py"}, {"after": "lunch"}, {"snapshot": "latest"}]
+)
+def test_a_key_that_an_old_config_had_for_another_program_is_still_only_a_warning(dry, keys):
+    write("train_configs/old.json", {"pretrain": keys})
+    plan, key = dry("--config=old", "--model_config=tiny"), next(iter(keys))
+    assert plan["settings"][key]["source"] == "default"
+    assert any(key in warning and "ignored" in warning for warning in plan["warnings"])

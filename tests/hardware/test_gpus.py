@@ -5,6 +5,7 @@ import pytest
 
 from launcher.hardware import host
 from launcher.hardware.gpu_specs import named_gpu, recognise_gpu
+from launcher.hardware.gpus import detect_gpus
 from tests.support.files import write
 from tests.support.processes import fmlaunch
 
@@ -131,3 +132,31 @@ def test_ranks_share_the_cores_that_they_really_have(dry, monkeypatch, tmp_path)
 def test_cards_are_known_by_nvmls_names(name, card):
     assert recognise_gpu(name) == named_gpu(card.lower())
     assert recognise_gpu(name).name == card
+
+
+def test_a_gpu_that_the_job_may_not_open_is_not_counted(gpus):
+    gpus(gpus=3, forbidden=0)
+    assert [gpu.index for gpu in detect_gpus({}).gpus] == [1, 2]
+    assert [gpu.index for gpu in detect_gpus({"CUDA_VISIBLE_DEVICES": "1"}).gpus] == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "known_as"),
+    [
+        ("NVIDIA H100 NVL", "H100-NVL"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+        ("NVIDIA A800-SXM4-40GB", "A800-40"),
+        ("NVIDIA A10G", "A10G"),
+        ("a100-40g", "A100-40"),
+        ("NVIDIA H20-3e", "H20-3e"),
+        ("Tesla V100-PCIE-16GB", "V100-PCIe-16"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA GB200", "GB200"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX6000-Ada"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX-PRO-6000"),
+        ("NVIDIA L40", "L40"),
+    ],
+)
+def test_a_variant_is_not_taken_for_its_family(name, known_as):
+    assert getattr(recognise_gpu(name), "name", None) == known_as

@@ -3,7 +3,9 @@ import socket
 
 import pytest
 
+from launcher.runs import lease
 from tests.support.files import write
+from tests.support.scripts import script
 
 KEYS = ("nnodes", "node_rank", "master_addr")
 SRUN = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "g[08-11]", "SLURM_NODEID": "2", "SLURM_STEP_ID": "0"}
@@ -80,7 +82,8 @@ def test_nodes_started_by_hand_agree_and_only_node_0_hosts_the_store(dry, fm):
     first, second = (dry(*flags, f"--node_rank={rank}") for rank in (0, 1))
     assert first["run_id"] == second["run_id"]
     assert set(first["command"]) ^ set(second["command"]) == {
-        *("--node_rank=0", "--node_rank=1", "--rdzv_conf=is_host=1", "--rdzv_conf=is_host=0")
+        *("--node_rank=0", "--node_rank=1"),
+        *(f"--rdzv_conf=is_host={is_host},join_timeout=3600,read_timeout=3600" for is_host in (0, 1)),
     }
     assert f"--rdzv_id={first['run_id']}" in first["command"]
     assert "--master_addr" in fm("--config=tiny", "--nnodes=2", "--node_rank=1").err
@@ -106,3 +109,31 @@ def test_a_held_port_is_a_one_line_error(fm):
     assert outcome.status == 2
     assert len(outcome.err.splitlines()) == 1
     assert "is in use" in outcome.err
+
+
+def test_the_shell_of_srun_pty_starts_the_other_nodes_itself(dry, within):
+    within(SRUN | {"SLURM_NODEID": "0", "SLURM_STEP_NUM_TASKS": "32", "SLURM_PTY_PORT": "4000"})
+    assert "srun --nodes=4" in dry("--config=tiny")["script"]
+
+
+def test_one_node_ignores_an_environment_that_it_could_not_use(dry, fm, within):
+    within({"MASTER_ADDR": "job-0", "PET_NNODES": "2:4"})
+    assert fm("--config=tiny", "--dry-run").status == 2
+    assert topology(dry("--config=tiny", "--nnodes=1")) == [1, 0, "127.0.0.1"]
+
+
+def test_the_threads_that_pbs_sets_for_a_node_are_shared_among_its_ranks(dry, within, monkeypatch):
+    monkeypatch.setattr("launcher.launch.command.usable_threads", lambda: 64)
+    monkeypatch.setattr("launcher.launch.command.usable_cores", lambda: 64)
+    for by_pbs, by_then, used in (("64", "64", "8"), ("4", "4", "4"), ("64", "32", "32")):
+        within({"PBS_JOBID": "1", "NCPUS": by_pbs, "OMP_NUM_THREADS": by_then})
+        assert dry("--config=tiny", "--n_gpus=8")["env"]["OMP_NUM_THREADS"] == used
+
+
+def test_an_operators_restarted_pod_waits_for_the_lock_of_its_earlier_life(fm, within, quick_starts, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY_S", 2)
+    monkeypatch.setattr(lease, "WATCH_S", 1)
+    write("data/checkpoints/logs/run/control/lock-0/1", {"host": "job-0", "pid": 1, "space": "of the dead pod"})
+    assert "already running" in fm(*script("")).err
+    within({"MASTER_ADDR": "localhost", "WORLD_SIZE": "1", "RANK": "0"})
+    assert fm(*script("")).status == 0

@@ -1,59 +1,130 @@
-"""Against a real API server. No pod runs: there is no kubelet."""
+"""With real pods."""
 
-import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
+import json
 
 import pytest
 
+from tests.support.clusters import end_of, launch, on, status, supervisor_of_rank
 from tests.support.files import write
-from tests.support.namespaces import Bed
 from tests.support.processes import wait_for
+from tests.support.scripts import are_ready, lives, logs, script
+from tests.support.training import as_args, losses, small_flags, train
 
-pytestmark = pytest.mark.kubernetes
-JOB = ["--config=8b", "--scheduler=kubernetes", "--image=example.org/train:1", "--volume=work:/work", "--nnodes=4"]
+pytestmark = [pytest.mark.schedulers, on("kubernetes")]
 
 
-class ApiServer(Bed):
-    programs = ("etcd", "kube-apiserver", "kubectl", "openssl")
+def kubectl(cluster, *args, **options):
+    return cluster.bed.call("kubectl", *args, **options)
 
-    def up(self):
-        folder = self.folder = Path(tempfile.mkdtemp(prefix="kube-"))
-        namespace = self.add_namespace("kube")
-        subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True)
-        write(folder / "tokens", "token,admin,1,system:masters\n")
-        self.start("etcd", namespace, {}, "etcd", f"--data-dir={folder}/etcd")
-        options = {"etcd-servers": "http://127.0.0.1:2379", "cert-dir": folder, "token-auth-file": folder / "tokens"}
-        options |= dict.fromkeys(["service-account-key-file", "service-account-signing-key-file"], folder / "key")
-        options |= dict.fromkeys(["bind-address", "advertise-address"], "127.0.0.1")
-        options |= {"service-account-issuer": "https://localhost", "endpoint-reconciler-type": "none"}
-        self.start("api", namespace, {}, "kube-apiserver", *(f"--{name}={value}" for name, value in options.items()))
-        cluster = {"server": "https://127.0.0.1:6443", "certificate-authority": f"{folder}/apiserver.crt"}
-        config = {"clusters": [{"name": "c", "cluster": cluster}], "users": [{"name": "u", "user": {"token": "token"}}]}
-        config |= {"contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}], "current-context": "x"}
-        self.wrap("kubectl", namespace)
-        self.variables = {
-            "KUBECONFIG": str(write(folder / "config", config)),
-            "PATH": f"{folder}/bin:{os.environ['PATH']}",
-        }
-        wait_for(lambda: self.kubectl("get", "namespace", "default").returncode == 0, 60)
 
-    def kubectl(self, *args, **options):
-        return subprocess.run(
-            ["kubectl", *args], env=os.environ | self.variables, capture_output=True, text=True, **options
+def pod(cluster, index):
+    selector = f"--selector=batch.kubernetes.io/job-completion-index={index}"
+    return wait_for(lambda: kubectl(cluster, "get", "pods", selector, "--output=name").split(), gap=0.5)[-1]
+
+
+def test_training_goes_on_through_an_eviction_and_a_pod_0_that_stays_away_for_over_a_minute(fm, cluster):
+    flags = {"global_batch_size": 4, "batch_size": 2, "save_iters": 5, "lr": 1e-3, "lr_scheduler": "constant"}
+    launch(fm, *as_args(small_flags(train_iters=10**7, **flags)), *cluster.flags, "--max_restarts=1")
+
+    def trains_on():
+        wait_for(lambda: status(fm)["state"] == "running", gap=0.5)
+        steps = len(losses())
+        wait_for(lambda: len(losses()) > steps + 10, 150, gap=0.5)
+
+    trains_on()
+    kubectl(cluster, "delete", pod(cluster, 1))
+    wait_for(lambda: len(status(fm)["attempts"]) == 2, gap=0.5)
+    trains_on()
+    follower = supervisor_of_rank(1)
+    kubectl(cluster, "cordon", "n1")
+    supervisor_of_rank(0).kill()
+    waiting = wait_for(lambda: "Unschedulable" in (one := status(fm))["detail"] and one, gap=0.5)
+    assert (waiting["state"], waiting["detail"].partition(";")[0]) == ("queued", "1 of 2 pods run")
+    wait_for((logs() / "control/lock-0/expired").exists, 120, gap=0.5)  # The other pod has taken it for dead.
+    kubectl(cluster, "uncordon", "n1")
+    trains_on()
+    assert follower.is_running()
+    assert fm("stop", "run", "--json").json["state"] == "stopped"
+    assert [attempt["diagnosis"] and attempt["diagnosis"]["kind"] for attempt in status(fm)["attempts"]] == [
+        None,
+        "node",
+        None,
+    ]
+    steps = min(len(losses()), 200)
+    assert losses()[:steps] == pytest.approx(train("local", train_iters=steps, **flags), abs=1e-3)
+    wait_for(lambda: "fm-run" not in kubectl(cluster, "get", "jobs,services,pods"), gap=0.5)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_pod_that_starts_late_is_waited_for(fm, cluster, late):
+    gate = "{% block pod %}      schedulingGates: [{name: a.b/late}]\n{% endblock %}"
+    write("gated.j2", '{% extends "bundled/kubernetes.yaml.j2" %}' + gate)
+    # Pod 1 gives up on pod 0 before that comes, and is started again.
+    patience = ["--start_timeout=12"] if late == 0 else []
+    launch(fm, *script(""), *cluster.flags, "--template=gated.j2", *patience)
+
+    def open_gate(index):
+        waiting = f"--selector=batch.kubernetes.io/job-completion-index={index}"
+        names = wait_for(
+            lambda: kubectl(cluster, "get", "pods", waiting, "--field-selector=status.phase=Pending", "-oname"), gap=0.5
         )
+        kubectl(cluster, "patch", names, '--patch={"spec":{"schedulingGates":null}}')
 
-    def down(self):
-        super().down()
-        shutil.rmtree(self.folder)
+    open_gate(1 - late)
+    wait_for(lambda: status(fm)["detail"].startswith("1 of 2 pods run; SchedulingGated"), gap=0.5)
+    assert status(fm)["state"] == "queued"
+    if late == 0:
+        wait_for(lambda: "Node 0 has not started" in (logs() / "job-1.log").read_text(), gap=0.5)
+        wait_for(lambda: "Error" in kubectl(cluster, "get", "pods"), gap=0.5)
+        open_gate(1)
+    open_gate(late)
+    end = end_of(fm)
+    assert (end["state"], end["restarts"], lives(0), lives(1)) == ("finished", 0, 1, 1)
 
 
-@pytest.fixture(scope="module")
-def server():
-    with ApiServer.running() as server:
-        yield server
+def test_pods_get_what_the_user_adds_and_the_job_owns_what_was_made_for_it(fm, cluster, monkeypatch):
+    kubectl(cluster, "create", "secret", "generic", "keys", "--from-literal=FROM_SECRET=s3")
+    extend = '[{"op": "add", "path": "/status/capacity/example.org~1nic", "value": "2"}]'
+    kubectl(cluster, "patch", "node/n1", "--subresource=status", "--type=json", f"--patch={extend}")
+    monkeypatch.setenv("MY_TOKEN", "hunter2")
+    body = (
+        "assert [os.environ[name] for name in ('A', 'FROM_SECRET', 'MY_TOKEN')] == ['$(HOME) = x', 's3', 'hunter2']\n"
+    )
+    body += "assert Path('/keys/FROM_SECRET').read_text() == 's3' and os.listdir('/again')\n"
+    body += "assert not os.access('/again', os.W_OK)"
+    added = ["--pod_env=A=$(HOME) = x", "--pod_secret=keys", "--pod_secret=keys:/keys", "--pod_volume=work:/again:ro"]
+    added += ["--pod_resource=example.org/nic=1", "--pod_label=team=a", "--pod_capability=IPC_LOCK"]
+    launch(fm, *script(body), *cluster.flags, *added, "--forward_env=MY_TOKEN")
+    assert end_of(fm)["state"] == "finished", fm("status", "run").out
+    (job,) = json.loads(kubectl(cluster, "get", "jobs", "--selector=team=a", "--output=json"))["items"]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"example.org/nic": "1"}
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert "hunter2" not in json.dumps(job)
+    assert "Run run" in fm("logs", "run", "--job").out
+    kubectl(cluster, "patch", f"job/{job['metadata']['name']}", '--patch={"spec":{"ttlSecondsAfterFinished":0}}')
+    wait_for(lambda: "fm-run" not in kubectl(cluster, "get", "jobs,services,secrets,pods"), gap=0.5)
+    assert status(fm)["state"] == "finished"
+
+
+def test_a_pod_that_cannot_start_says_why(fm, cluster):
+    launch(fm, *script(""), *cluster.flags, "--pod_secret=absent")
+    wait_for(lambda: 'secret "absent" not found' in status(fm)["detail"], gap=0.5)
+    assert (status(fm)["state"], fm("stop", "run", "--json").json["state"]) == ("queued", "stopped")
+
+
+def test_without_restarts_a_lost_pod_fails_the_job_with_its_name(fm, cluster):
+    launch(fm, *script("work()"), *cluster.flags)
+    wait_for(are_ready(2))
+    supervisor_of_rank(1).kill()
+    end = end_of(fm)
+    assert (end["state"], end["diagnosis"]["kind"], end["diagnosis"]["host"], lives()) == (
+        "failed",
+        "node",
+        "node 1",
+        1,
+    )
+    wait_for(lambda: not cluster.jobs(), gap=0.5)
 
 
 @pytest.mark.parametrize(
@@ -64,19 +135,10 @@ def server():
         ["--model_unique=2.4B_'run' é" + "x" * 99, "--entry=x.py"],
     ],
 )
-def test_manifests_pass_the_servers_dry_run(server, dry, flags):
-    manifest = dry(*JOB, *flags)["script"]
-    done = server.kubectl("apply", "--dry-run=server", "--filename=-", input=manifest)
-    assert done.returncode == 0, done.stderr
-    assert server.kubectl(
-        "apply", "--dry-run=server", "--filename=-", input=manifest.replace("subdomain", "subdomian")
-    ).returncode
-
-
-def test_a_job_is_created_shown_and_deleted(server, fm, monkeypatch):
-    for name, value in server.variables.items():
-        monkeypatch.setenv(name, value)
-    assert fm(*JOB, "--model_unique=run", "--json").json["job_id"].startswith("default/fm-run-")
-    assert fm("status", "run", "--json").json["state"] == "queued"
-    assert fm("stop", "run", "--json").json["state"] == "stopped"
-    assert "fm-run" not in server.kubectl("get", "jobs,services").stdout
+def test_manifests_pass_the_servers_dry_run(cluster, dry, flags):
+    manifest = dry("--config=8b", "--scheduler=kubernetes", "--image=a.org/b:1", "--volume=work:/work", *flags)[
+        "script"
+    ]
+    trial = ["apply", "--dry-run=server", "--filename=-"]
+    assert "job.batch" in kubectl(cluster, *trial, input=manifest)
+    assert "job.batch" not in kubectl(cluster, *trial, input=manifest.replace("subdomain", "subdomian"), check=False)

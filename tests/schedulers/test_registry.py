@@ -14,6 +14,7 @@ from tests.support.files import write
 
 NEEDED = {"ssh": {"hosts": "a,b"}, "kubernetes": {"image": "i"}}
 SAMPLES = {"time": "90", "cpus_per_task": 9, "mem": "1G", "directives": "--x", "hosts": "c,d"}
+SAMPLES |= {"pod_env": "A=1", "pod_volume": "v:/v", "pod_resource": "a/b=1", "pod_label": "a=b"}
 
 
 def test_every_name_has_its_scheduler():
@@ -42,9 +43,11 @@ def test_a_setting_changes_what_a_scheduler_runs_or_gets_a_warning(name):
             warned.add(key)
     claimed = scheduler_named(name).capabilities.settings
     if name == "ssh":
-        # The first goes through stdin. The second acts only in the printed script, which a launch does not run.
-        acts ^= {"forward_env", "time"}
-    assert acts == claimed
+        acts.remove("time")  # It acts only in the printed script, which a launch does not run.
+    if name == "kubernetes":
+        acts.add("time")  # Node 0 keeps it.
+    # test_behaviour.py sees what forward_env does, which is not in the script.
+    assert acts == claimed - {"forward_env"}
     assert warned == SCHEDULER_KEYS - claimed
 
 

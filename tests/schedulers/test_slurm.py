@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -20,9 +21,8 @@ SHOW = (
 
 
 @pytest.fixture(scope="module")
-def bed():
-    with SlurmBed.running() as bed:
-        yield bed
+def bed(beds):
+    return beds(SlurmBed)
 
 
 @pytest.fixture(autouse=True)
@@ -246,3 +246,33 @@ def test_where_no_other_node_could_take_its_place_it_is_only_named(fm):
     status = fm("status", "run", "--json").json
     assert [(host["host"], host["taken_out"]) for host in status["bad_hosts"]] == [("node1", False)]
     assert [attempt["next"] for attempt in status["attempts"]] == ["restart", None]
+
+
+@pytest.mark.parametrize(
+    "request_", [["--gpus-per-task=1", "-c2"], ["--gres=gpu:4", "-c2"]], ids=["by task", "by node"]
+)
+def test_in_a_batch_job_that_is_cut_into_tasks_each_node_gets_its_whole_share(
+    slurm, nvml_library, monkeypatch, request_
+):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent))
+    monkeypatch.setenv("FAKE_GPUS", "4")
+    # What torchrun would start its ranks with.
+    shown = f"env >{os.getcwd()}/env-$SLURM_NODEID; scontrol show step >{os.getcwd()}/steps"
+    write("bin/torchrun", f'#!/bin/sh\necho "$@" >{os.getcwd()}/words; {shown}').chmod(0o755)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    command = f"#!/bin/sh\nPATH=$PWD/bin:$PATH {shlex.join([*FMLAUNCH, *script('')])}"
+    slurm.call("sbatch", "--nodes=2", "--ntasks-per-node=4", *request_, input=command)
+    wait_for(lambda: not slurm.jobs())
+    assert Path("words").exists(), next(Path().glob("slurm-*.out")).read_text()
+    assert "--nproc_per_node=4" in Path("words").read_text()
+    assert "CUDA_VISIBLE_DEVICES=0,1,2,3" in Path("env-1").read_text()
+    assert "Nodes=2 CPUs=16 Tasks=2" in Path("steps").read_text()
+
+
+def test_the_job_script_requeues_a_preempted_job_whose_container_has_no_scontrol(fm, slurm):
+    write("image/scontrol", "#!/bin/sh\nexit 127").chmod(0o755)
+    container = f"--container=env PATH={os.getcwd()}/image:{Path(FMLAUNCH[0]).parent}:/usr/bin:/bin"
+    fm(*script("work()"), *TWO_NODES, "--max_restarts=1", container)
+    wait_for(are_ready(2))
+    slurm.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 60")
+    wait_for(lambda: state(fm) == "queued")

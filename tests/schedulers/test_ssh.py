@@ -13,9 +13,8 @@ pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
 
 
 @pytest.fixture(scope="module")
-def bed():
-    with SshBed.running() as bed:
-        yield bed
+def bed(beds):
+    return beds(SshBed)
 
 
 @pytest.fixture

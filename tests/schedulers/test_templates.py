@@ -56,7 +56,7 @@ def programs(monkeypatch, tmp_path):
 
 
 def run_script(scheduler, text):
-    env = os.environ | IN_A_JOB
+    env = os.environ | IN_A_JOB | dict.fromkeys(["PBS_O_PATH", "SGE_O_PATH"], os.environ["PATH"])
     if scheduler == "kubernetes":
         (container,) = list(yaml.safe_load_all(text))[1]["spec"]["template"]["spec"]["containers"]
         text, job = (word.replace("$$", "$") for word in (container["command"][2], container["env"][0]["value"]))
@@ -123,7 +123,10 @@ def test_scripts_pass_shellcheck(dry, scheduler):
                 "--signal=B:USR1@300",
             ],
         ),
-        ("pbs", ["-l select=2:mpiprocs=1:ncpus=8:ngpus=4:mem=2048mb", "-l walltime=01:30:00", "-q p", "-A a"]),
+        (
+            "pbs",
+            ["-l select=2:mpiprocs=1:ncpus=8:ngpus=4:mem=2048mb:ompthreads=1", "-l walltime=01:30:00", "-q p", "-A a"],
+        ),
         ("lsf", ["-n 16", "-W 90", '-q "p"', '-P "a"']),
         ("sge", ["-pe mpi 16", "-l gpu=4", "-l h_rt=01:30:00", "-q p", "-P a"]),
     ],

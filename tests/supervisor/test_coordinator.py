@@ -108,3 +108,13 @@ def test_a_follower_does_not_wait_for_a_leader_that_is_dead_or_was_never_there(l
     opened(2)
     leases[0].release()
     assert follower_of().await_verdict(NodeReport(node=1, clean=True), patience=10**6) is None
+
+
+def test_ranks_that_began_under_one_leader_are_restarted_under_the_next():
+    opened(2)
+    early, running = follower_of(), follower_of()
+    early.abort_reason()
+    running.join()
+    opened(2)
+    assert (early.abort_reason(), running.abort_reason()) == (None, AbortReason.CRASH)
+    assert running.await_verdict(NodeReport(node=1), PATIENCE) == Verdict(status=None)

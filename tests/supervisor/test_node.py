@@ -158,3 +158,23 @@ def test_nodes_started_by_hand_in_reverse_order_restart_together(fm, backend):
     assert (status["restarts"], lives(0), lives(1)) == (1, 2, 2)
     assert status["attempts"][0]["diagnosis"]["cause"] == "it exited with status 3."
     assert os.listdir("data/checkpoints/logs") == ["run"]
+
+
+# What torch's NCCL backend does with these variables.
+RECORDS_ITS_FLIGHT = """
+pipe = f"{os.environ['TORCH_NCCL_DEBUG_INFO_PIPE_FILE']}{rank}.pipe"
+os.mkfifo(pipe)
+reader = os.open(pipe, os.O_RDWR)
+progress.report(1)
+os.read(reader, 1)
+Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{rank}").write_text(os.environ["TORCH_FR_BUFFER_SIZE"])
+time.sleep(100)
+"""
+
+
+def test_after_a_hang_on_gpus_the_flight_recorder_is_dumped_and_pointed_to(fm, gpus, monkeypatch):
+    gpus(gpus=1)
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "77")
+    outcome = fm(*script(RECORDS_ITS_FLIGHT), "--hang_timeout=1")
+    assert f"torchfrtrace {logs()}/flight-recorder" in outcome.err
+    assert (logs() / "flight-recorder/rank_0").read_text() == "77"

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_LOST = 15, SLICE = 1000 };
+enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, GPU_IS_LOST = 15, SLICE = 1000 };
 typedef struct { unsigned long long total, free, used; } Memory;
 
 static int setting(const char *name, int otherwise) {
@@ -20,6 +20,7 @@ const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = setting("FAKE_GPUS", 8); return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
     *handle = (void *)(intptr_t)(index + 1);
+    if ((int)index == setting("FAKE_FORBIDDEN", -1)) return NO_PERMISSION;
     return (int)index == setting("FAKE_LOST", -1) ? GPU_IS_LOST : OK;
 }
 int nvmlDeviceGetName(void *handle, char *name, unsigned size) {

@@ -30,11 +30,11 @@ def started(*args, prefix=(), log="fmlaunch.log"):
         process.wait()
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, gap=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(gap)
     return result
 
 

@@ -85,8 +85,11 @@ class SlurmBed(Bed):
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout.strip()
 
+    def jobs(self):
+        return self.call("squeue", "-ho%F").split()
+
     def cancel_all(self):
-        if jobs := self.call("squeue", "-ho%F").split():
+        if jobs := self.jobs():
             self.call("scancel", *jobs, check=False)
             wait_for(lambda: not self.call("squeue", "-ho%F"), 40)
 

@@ -1,36 +1,10 @@
 """A run's curves in TensorBoard. The tags that the old trainer has are spelled as there."""
 
-import io
-import os
-import socket
-import time
-from pathlib import Path
-
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
-
-from launcher.runs.append_log import AppendLog
+from launcher.runs.event_file import EventFile
 from launcher.runs.metrics import EvalMetrics, StepMetrics
 
-FLUSH_SECONDS = 10
 
-
-class TensorBoardWriter:
-    """Not torch's SummaryWriter, whose thread dies of one failed write, and then raises in the training loop."""
-
-    def __init__(self, folder: str, first_step: int) -> None:
-        name = f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.{time.monotonic_ns()}"
-        self.log = AppendLog(Path(folder, name).absolute(), has_lines=False)
-        self._flushed_at = time.monotonic()
-        self._add(Event(file_version="brain.Event:2"))
-        self.void_after(first_step)
-        self.log.flush()
-
-    def void_after(self, step: int) -> None:
-        """Hides what was written of later steps, before a restart or a rollback."""
-        self._add(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
-
+class TensorBoardWriter(EventFile):
     def write_step(self, line: StepMetrics, loss_by_task: dict[str, float]) -> None:
         scalars = {
             "Loss/train": line.loss,
@@ -42,7 +16,7 @@ class TensorBoardWriter:
             "Memory/gib": line.memory_gib,
             **{f"Loss/train/{task}": loss for task, loss in loss_by_task.items()},
         }
-        self._write(line.step, scalars)
+        self.write(line.step, scalars)
 
     def write_evaluation(self, line: EvalMetrics, loss_by_task: dict[str, float]) -> None:
         scalars = {
@@ -50,18 +24,4 @@ class TensorBoardWriter:
             "Perplexity/eval": line.eval_perplexity,
             **{f"Loss/eval/{task}": loss for task, loss in loss_by_task.items()},
         }
-        self._write(line.step, scalars)
-
-    def _write(self, step: int, scalars: dict[str, float]) -> None:
-        # One event for all of them: one each would cost a small model a tenth of its step.
-        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
-        self._add(Event(step=step, summary=summary))
-        if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
-            self._flushed_at = time.monotonic()
-            self.log.flush()
-
-    def _add(self, event: Event) -> None:
-        event.wall_time = time.time()
-        record = io.BytesIO()
-        RecordWriter(record).write(event.SerializeToString())
-        self.log.add(record.getvalue())
+        self.write(line.step, scalars)

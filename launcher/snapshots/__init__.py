@@ -1,0 +1,1 @@
+"""Freezing the user's code at a launch, and telling what changed between attempts."""
