@@ -150,6 +150,8 @@ def parse_json(text: bytes, format: Format, file: object) -> JsonObject | None:
         return None
     if not isinstance(content, dict):
         return None
+    if _has_damaged_version(content, format):
+        return None
     format.check(content.get("format", 1), file)  # First, since a later version may have another kind of checksum.
     checksum = content.pop("checksum", None) if format.checksum_since else None
     if checksum is not None and checksum != digest(content):
@@ -157,6 +159,18 @@ def parse_json(text: bytes, format: Format, file: object) -> JsonObject | None:
     version = content.pop("format", 1)
     lacks_checksum = checksum is None and format.checksum_since and version >= format.checksum_since
     return None if lacks_checksum else content
+
+
+def _has_damaged_version(content: JsonObject, format: Format) -> bool:
+    """Rather than a later one: it is no number, or the checksum fits a version that we know."""
+    version = content.get("format", 1)
+    if not isinstance(version, int):
+        return True
+    if version <= format.version or not format.checksum_since:
+        return False
+    others = {key: value for key, value in content.items() if key != "checksum"}
+    known = range(format.checksum_since, format.version + 1)
+    return any(digest(others | {"format": one}) == content.get("checksum") for one in known)
 
 
 def _read_bytes(path: Path) -> bytes:

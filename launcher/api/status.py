@@ -17,6 +17,7 @@ from launcher.runs.history import StepHistory, read_history
 from launcher.runs.ids import list_runs
 from launcher.runs.manifest import RowRange
 from launcher.runs.metrics import (
+    Committed,
     Diverged,
     Recovered,
     RolledBack,
@@ -147,6 +148,8 @@ def run_summary(run: ObservedRun) -> RunSummary:
     # Only the bundled entry point has such lines. Any script may report.
     beat, metrics = Heartbeat.read(run.paths.progress), latest_step(run.paths.metrics)
     latest = metrics or beat
+    if run.state is RunState.FINISHED and beat and metrics and beat.step > metrics.step:
+        latest = beat  # The last lines could not be written.
     step = latest.step if latest else 0
     loss = latest.loss if latest else None
     total = beat.total if beat else None
@@ -208,7 +211,7 @@ def status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
 
 def _saved_steps(paths: RunPaths) -> Iterator[SavedStep]:
     for checkpoint in list_checkpoints(paths.checkpoints):
-        damage = checkpoint.damage()
+        damage = checkpoint.damage() or checkpoint.noted_damage()
         if not damage or read_checkpoint(checkpoint.path):  # Otherwise it has just been pruned.
             yield SavedStep(
                 step=checkpoint.step, path=str(checkpoint.path), damage=damage, sound=checkpoint.manifest.sound
@@ -226,9 +229,14 @@ def _bad_hosts(events: list[RunEvent]) -> list[BadHost]:
 
 
 def _divergences(events: list[TrainerEvent]) -> list[Divergence]:
-    """A restart that goes through a spike again adds none."""
+    """Those that the present weights have been through. A restart that goes through a spike again adds none."""
     found: list[Divergence] = []
+    saved: list[Divergence] = []
     for event in events:
+        if isinstance(event, Committed):
+            saved = list(found)
+        elif isinstance(event, TrainingStarted):
+            found = [one for one in found if (one in saved if one.skipped_rows else one.step <= event.step + 1)]
         if not isinstance(event, Diverged | Recovered | RolledBack):
             continue
         spike = event.spike

@@ -9,13 +9,14 @@ from launcher.errors import LaunchError
 from launcher.runs.checkpoints import Checkpoint, read_checkpoint, step_folders, was_checkpoint
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, ExportMark, FileChecksums
-from launcher.runs.metrics import Committed, read_trainer_events
+from launcher.runs.metrics import Committed, Saved, read_trainer_events
 from launcher.runs.paths import RunPaths
-from launcher.runs.record import RunRecord
+from launcher.runs.record import RunRecord, differs_from_its_copies
 from launcher.storage import Record
 
 OF_TENSORS = "A resume passes this checkpoint over."
 OF_GONE = "A resume goes on from the one before, if there is one."
+OF_PINNED = "A rollback goes back to an earlier one, if there is one."
 OF_SIDE_FILE = "A resume needs none of it, and writes it again."
 OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
 OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
@@ -51,7 +52,7 @@ def verify_run(paths: RunPaths, on_start: Callable[[str], None] = lambda _: None
             found = list(damage)
         except LaunchError as error:
             found = [Damage(path=str(path), problem=error.message, remedy=OF_UNREADABLE, is_unreadable=True)]
-        if path.exists() or not path.name.isdecimal():  # Otherwise the run has pruned it meanwhile.
+        if os.path.exists(path) or not path.name.isdecimal():  # Otherwise the run has pruned it meanwhile.
             result.checked.append(str(path))
             result.damage.extend(found)
 
@@ -61,12 +62,18 @@ def verify_run(paths: RunPaths, on_start: Callable[[str], None] = lambda _: None
     folders = sorted(filter(was_checkpoint, step_folders(paths.checkpoints)), key=lambda path: -int(path.name))
     for folder in folders:
         check(folder, _checkpoint_damage(folder, checkpoints))
-    if paths.final.is_dir():
+    if os.path.isdir(paths.final):
         check(paths.final, _export_damage(paths.final, result.unchecked))
+    elif any(isinstance(event, Saved) and event.final for event in read_trainer_events(paths)):
+        result.unchecked.append(f"{paths.final} is no longer there; a resume exports it again.")
 
     latest = max(checkpoints, key=lambda checkpoint: checkpoint.sequence, default=None)
     if saves > (latest.sequence if latest else 0) and len(checkpoints) == len(folders):
         result.damage.append(Damage(path=str(paths.checkpoints), problem="lacks the run's latest save", remedy=OF_GONE))
+    spike = latest.manifest.state.open_spike if latest else None
+    if spike and spike.kept is not None and paths.checkpoints / str(spike.kept) not in folders:
+        problem = f"is gone, and was the last from before the spike of step {spike.step}"
+        result.damage.append(Damage(path=str(paths.checkpoints / str(spike.kept)), problem=problem, remedy=OF_PINNED))
     if latest and not latest.manifest.row_indexes:
         result.unchecked.append("The token cache: version 0.1.0 did not record which of its files a run uses.")
     for name in latest.manifest.row_indexes if latest else ():
@@ -84,10 +91,8 @@ def _file_damage(folder: Path, files: FileChecksums, remedy: str) -> Iterator[Da
 
 
 def _record_damage(paths: RunPaths) -> Iterator[Damage]:
-    """It is written twice, and the copy serves as its checksum."""
     record = RunRecord.read(paths.record)
-    copies = [RunRecord.read(path) for path in paths.launches.glob("*.json")]
-    if not record or (copies and record not in copies):
+    if not record or differs_from_its_copies(record, paths):
         problem = "differs from every launch's own record" if record else "is garbled"
         yield Damage(path=str(paths.record), problem=problem, remedy=f"Copy the newest of {paths.launches} over it.")
 

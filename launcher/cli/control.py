@@ -12,8 +12,10 @@ from launcher.api.records import find_named_run, work_folder
 from launcher.cli.messages import show_end
 from launcher.cli.options import Command, json_option, print_json, run_argument, work_dir_option
 from launcher.console import columns
-from launcher.errors import InputError
+from launcher.errors import EXIT_FAILED, InputError
+from launcher.runs.events import RunState
 from launcher.runs.sweeps import read_sweep
+from launcher.schedulers.states import observe_run
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +63,8 @@ def logs_command(
 @click.option("--now", is_flag=True, help="End it at once, without a save.")
 @json_option
 @work_dir_option
-def stop_command(run_id: str, now: bool, as_json: bool, work_dir: str | None) -> None:
-    """Have a run, or each of a sweep's, save; and end it."""
+def stop_command(run_id: str, now: bool, as_json: bool, work_dir: str | None) -> int:
+    """Have a run, or each of a sweep's, save; and end it. The exit status is 1 if that fails."""
     folder = work_folder(work_dir)
     sweep = read_sweep(folder, run_id)
     if sweep:
@@ -71,10 +73,15 @@ def stop_command(run_id: str, now: bool, as_json: bool, work_dir: str | None) ->
             print_json([{"run_id": name, "state": state} for name, state in states.items()])
         else:
             click.echo(columns(list(states.items())))
-        return
+        return EXIT_FAILED if RunState.FAILED in states.values() else 0
     paths = find_named_run(folder, run_id)
+    was_active = observe_run(paths).state.is_active
     state = stop_run(paths, now)
+    failure = observe_run(paths).diagnosis if was_active and state is RunState.FAILED else None
+    if failure:
+        logger.info(failure.describe())
     if as_json:
         print_json({"run_id": paths.run_id, "state": state})
     else:
         show_end(paths, state)
+    return EXIT_FAILED if failure else 0

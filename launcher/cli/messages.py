@@ -12,6 +12,7 @@ from launcher.launch.command import command_for, quote, shell_line
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.events import RunState
+from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.metrics import latest_step
 from launcher.runs.paths import RunPaths
 
@@ -89,8 +90,10 @@ def show_end(paths: RunPaths, state: RunState) -> None:
     rows = [(name, str(path)) for name, path in places.items() if path.exists()]
     if not finished:
         rows.append(("to go on", command_for("resume", paths)))
-    last = latest_step(paths.metrics)
+    last, beat = latest_step(paths.metrics), Heartbeat.peek(paths.progress)
     at = f" at step {last.step}, loss {last.loss:.4f}" if last else ""
+    if finished and last and beat and beat.step > last.step:
+        at = f" at step {beat.step}"  # The last lines could not be written.
     ending = "was lost" if state is RunState.LOST else state
     # Through the console, which bears with a terminal that a hang-up has closed.
     console.relay(f"Run {paths.run_id} {ending}{at}.\n{columns(rows, indent='  ')}", from_stdout=finished)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from launcher.config.reader import read_text
 from launcher.errors import InputError
 from launcher.launch.hostlist import expand_hosts, parse_hostfile
@@ -61,8 +63,8 @@ def _number(environ: Environ, *names: str) -> int | None:
 def _slurm(environ: Environ) -> Allocation | None:
     step = _number(environ, "SLURM_STEP_ID", "SLURM_STEPID")
     in_step = "SLURM_STEP_NODELIST" in environ if step is None else step < FIRST_SPECIAL_STEP
-    if "SLURM_PTY_PORT" in environ:
-        in_step = False  # Of the tasks of `srun --pty bash`, only the first has the shell that started us.
+    if "SLURM_PTY_PORT" in environ and _task_is_a_prompt(environ):
+        in_step = False  # The shells of the other tasks have no terminal, and ended at once.
     job_hosts = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
     step_hosts = environ.get("SLURM_STEP_NODELIST") if in_step else None
     hosts = expand_hosts(step_hosts or job_hosts)
@@ -90,6 +92,16 @@ def _slurm(environ: Environ) -> Allocation | None:
         is_requeued=bool(_number(environ, "SLURM_RESTART_COUNT")),
         gpus_per_node=_gpus_of_tasks(environ),
     )
+
+
+def _task_is_a_prompt(environ: Environ) -> bool:
+    """Whether `srun --pty` was given a bare shell, as opposed to a command that all of its tasks run."""
+    task = _number(environ, "SLURM_TASK_PID")
+    try:
+        words = psutil.Process(task).cmdline()[1:] if task else []
+    except psutil.Error:
+        return True
+    return all(word.startswith("-") and not re.fullmatch(r"-\w*c\w*", word) for word in words)
 
 
 def _gpus_of_tasks(environ: Environ) -> int | None:

@@ -29,8 +29,10 @@ from launcher.runs.chains import find_predecessor, find_whole_name, has_finished
 from launcher.runs.ids import check_run_names, new_run_id
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import Code, DryRun, ReportedGpu, RunFolders, record_launch
-from launcher.runs.resume import Start, changes_since, choose_start, is_finished
+from launcher.runs.resume import Start, changes_since, check_unsaved_start, choose_start, is_finished
 from launcher.units import parse_time_limit
+
+OF_SRUN = frozenset({"setup", "container", "template", "forward_env"})
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,11 @@ def make_plan(
     if not (settings.bundled or code):
         check_entry(settings, findings)
     entry_point = choose_entry_point(settings.entry, _entry_args(settings, rendered), environ)
-    findings.warn(*idle_settings(settings, job, capabilities, topology.devices.kind, environ), *likely_slips(requested))
+    # Inside an allocation, Slurm's job script starts the nodes.
+    acting = (
+        replace(capabilities, settings=OF_SRUN) if nodes.is_remote and not capabilities.starts_nodes else capabilities
+    )
+    findings.warn(*idle_settings(settings, job, acting, topology.devices.kind, environ), *likely_slips(requested))
 
     shown = settings
     for derivation in findings.derivations:
@@ -291,6 +297,8 @@ def _start_and_batch(
     start = layout = None
     with findings.collecting():
         folder = paths.checkpoints if job.checkpoint.save else None
+        if not folder:
+            check_unsaved_start(job.checkpoint, paths.checkpoints)
         start = choose_start(job.checkpoint, job.model.pretrained_model, folder)
     if topology.devices.per_node is not None:
         # With the number of processes given, no other machine would make the sums work.

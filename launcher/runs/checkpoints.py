@@ -17,8 +17,10 @@ from launcher.retry import retrying
 from launcher.runs.integrity import size_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, FileChecksums
 from launcher.shared_fs import list_fresh
+from launcher.storage import read_range, write_text
 
 UNFINISHED = ".unfinished-"
+DAMAGE_NOTE = "damaged.txt"
 TENSOR_FILE_ENDINGS = (".distcp", ".metadata")
 
 
@@ -53,6 +55,17 @@ class Checkpoint:
         """A quick look at its tensors, by size. Loading checks the content too."""
         return size_damage(self.path, self.tensor_files)
 
+    def noted_damage(self) -> str | None:
+        """What the last reading of its content has found. It may have been restored since, so a resume reads anew."""
+        return read_range(self.path / DAMAGE_NOTE, 0, 1000).decode(errors="replace") or None
+
+    def note_damage(self, problem: str | None) -> None:
+        with contextlib.suppress(OSError):  # It may be another user's.
+            if problem:
+                write_text(self.path / DAMAGE_NOTE, problem)
+            elif self.noted_damage():
+                (self.path / DAMAGE_NOTE).unlink()
+
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
     """None for a folder that is no complete checkpoint of ours."""
@@ -69,7 +82,11 @@ def step_folders(folder: Path) -> list[Path]:
 
 def was_checkpoint(path: Path) -> bool:
     """Whether a folder with no readable manifest holds the remains of one."""
-    return any(file.name.endswith((MANIFEST_NAME, *TENSOR_FILE_ENDINGS)) for file in path.glob("*"))
+    try:
+        names = retrying(lambda: os.listdir(path), f"list {path}")
+    except OSError:
+        return False
+    return any(name.endswith((MANIFEST_NAME, *TENSOR_FILE_ENDINGS)) for name in names)
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:

@@ -98,7 +98,7 @@ class _Event(RecordLine):
     FORMAT = formats.RUN_EVENTS
 
     event: str
-    time: float = Field(default_factory=time.time)
+    time: float = Field(default_factory=time.time, ge=0, lt=1e11)  # No calendar can show a damaged one.
 
 
 class Submitted(_Event):

@@ -9,8 +9,10 @@ from pathlib import Path
 from launcher.config.locate import config_name
 from launcher.config.settings import TRAIN_SPECS, Settings
 from launcher.errors import InputError, closest, shorten
+from launcher.retry import FAULTS, retrying
 from launcher.runs.paths import RunPaths, logs_root
 from launcher.runs.sweeps import is_waiting
+from launcher.shared_fs import list_fresh
 from launcher.storage import digest
 
 MAX_ID_BYTES = 160
@@ -84,10 +86,20 @@ def check_run_names(settings: Settings) -> None:
 
 def list_runs(work_dir: str) -> list[str]:
     """The IDs of the runs that have a record, in no order."""
+    root = Path(logs_root(work_dir))
     try:
-        return [entry.name for entry in os.scandir(logs_root(work_dir)) if os.path.exists(f"{entry.path}/run.json")]
+        names = retrying(lambda: list_fresh(root), f"list {root}")
     except OSError:
         return []
+    return [name for name in names if _has_record(root / name)]
+
+
+def _has_record(logs: Path) -> bool:
+    """A folder that cannot be read counts, so that it is shown as unreadable."""
+    try:
+        return os.path.exists(logs / "run.json") or "run.json" in list_fresh(logs)
+    except OSError as error:
+        return error.errno in FAULTS
 
 
 def launch_time(paths: RunPaths) -> int:

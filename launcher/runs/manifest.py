@@ -165,3 +165,8 @@ class ExportMark(RecordFile):
     sequence: int
     files: FileChecksums = Field(default_factory=dict)
     """Version 1 does not say."""
+
+    @property
+    def weight_files(self) -> FileChecksums:
+        """People edit the others on purpose."""
+        return {name: one for name, one in self.files.items() if name.endswith(".safetensors")}

@@ -11,8 +11,10 @@ import launcher
 from launcher import formats
 from launcher.config.settings import ReportedValue, Settings, StoredSettings
 from launcher.errors import InputError
+from launcher.retry import retrying
 from launcher.runs.events import Ended, Started, read_events
 from launcher.runs.paths import RunPaths
+from launcher.shared_fs import list_fresh
 from launcher.storage import Record, RecordFile
 
 RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy")
@@ -160,6 +162,16 @@ def read_record(paths: RunPaths) -> RunRecord:
     if not record:
         raise InputError(f"{paths.record} is damaged.", f"Copy the newest file of {paths.launches} over it.")
     return record
+
+
+def differs_from_its_copies(record: RunRecord, paths: RunPaths) -> bool:
+    """Each record is written twice, and the copy serves as its checksum."""
+    try:
+        names = retrying(lambda: list_fresh(paths.launches), f"list {paths.launches}")
+    except OSError:
+        return False
+    copies = sorted((name for name in names if name.endswith(".json")), reverse=True)
+    return bool(copies) and not any(RunRecord.read(paths.launches / name) == record for name in copies)
 
 
 def _versions() -> dict[str, str]:

@@ -13,6 +13,7 @@ from launcher.config.training import CheckpointSettings
 from launcher.config.values import as_text
 from launcher.errors import FailureKind, InputError
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, read_checkpoint, step_folders, was_checkpoint
+from launcher.runs.events import Ended, read_events
 from launcher.runs.integrity import size_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, StartingPoint
 from launcher.runs.metrics import Committed, Saved, read_trainer_events
@@ -121,10 +122,25 @@ def _last_save(folder: Path, checkpoints: list[Checkpoint], others: list[Path], 
         return max(saves, key=lambda save: save.sequence)
     # Version 0.1.0 did not log what a save descended from.
     logged = [event.step for event in events if isinstance(event, Saved) and not event.in_background]
-    if logged or any(map(was_checkpoint, others)):
+    if logged or any(map(was_checkpoint, others)) or (not events and _has_lost_its_log(RunPaths.around(folder))):
         applied = {key: point for key, point in given.items() if key != "resume"}
         return Committed(step=logged[-1] if logged else 0, sequence=0, history=1, points=applied)
     return None
+
+
+def _has_lost_its_log(paths: RunPaths) -> bool:
+    """Whether trainer.jsonl is there with nothing in it, though the launcher has seen the run save."""
+    return paths.trainer_events.exists() and any(isinstance(end, Ended) and end.progress for end in read_events(paths))
+
+
+def check_unsaved_start(settings: CheckpointSettings, folder: Path) -> None:
+    """With `save` off a launch has no folder of its own, and so would not go on from the checkpoints in it."""
+    latest = [] if settings.resume not in ("auto", "") or settings.resume_ckpt else list_checkpoints(folder)[:1]
+    if latest:
+        hint = f"Leave save on, or pass --resume {latest[0].path}. To start anew, choose another --model_unique."
+        raise InputError(
+            f"This run has saved step {latest[0].step}, but with save off it would start from step 0.", hint
+        )
 
 
 def committed(manifest: CheckpointManifest) -> Committed:
@@ -238,8 +254,7 @@ def has_final_model(start: Start) -> bool:
     mark = ExportMark.read(final / EXPORT_MARK_NAME)
     if mark is None or mark.sequence != start.checkpoint.sequence:
         return False
-    # People edit its configs on purpose.
-    return not size_damage(final, {name: one for name, one in mark.files.items() if name.endswith(".safetensors")})
+    return not size_damage(final, mark.weight_files)
 
 
 def is_finished(job: TrainJob, start: Start) -> bool:

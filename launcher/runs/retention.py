@@ -25,7 +25,7 @@ def expendable(checkpoints: Sequence[Checkpoint], keep: int) -> list[Checkpoint]
 def prune(newest: Path, keep: int) -> None:
     """`newest` has just been written and verified. What cannot be removed now is removed after the next save."""
     with contextlib.suppress(OSError, StorageError):
-        whole = [checkpoint for checkpoint in list_checkpoints(newest.parent) if not checkpoint.damage()]
+        whole = [one for one in list_checkpoints(newest.parent) if not (one.damage() or one.noted_damage())]
         if not whole or whole[0].path != newest:
             return
         for checkpoint in expendable(whole, keep):

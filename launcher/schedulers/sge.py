@@ -42,21 +42,24 @@ class GridEngine(BatchScheduler):
 
     def check(self, plan: LaunchPlan, script: str) -> None:
         _check_parallel_environment(plan)
+        # The check takes what the hosts only measure, such as free memory, for absent.
+        measured = _resources(consumable="NO") - QUEUE_LIMITS
+        lines = script.splitlines(keepends=True)
+        kept = [line for line in lines if not (line.startswith("#$") and measured & {*re.findall(r"(\w+)=", line)})]
         try:
-            call(["qsub", "-w", "v"], script)
+            call(["qsub", "-w", "v"], "".join(kept))
         except LaunchError as error:
             if "no suitable queues" not in error.message:
                 raise
-            # It takes what the hosts only measure, such as free memory, for absent.
-            asked = {name for line in re.findall(r"(?m)^#\$ .*", script) for name in re.findall(r"(\w+)=", line)}
-            if asked & _resources(consumable="NO") - QUEUE_LIMITS:
-                return
             hint = "It would wait for ever. Ask for less, or for another --partition; --skip_checks submits it anyway."
             raise InputError(error.message, hint) from None
 
     def submit(self, plan: LaunchPlan, script: str) -> str:
         command = ["qsub", "-terse", "-V", *(["-h"] if plan.predecessor else [])]
-        return job_id_in(call(command, script, env=for_qsub(plan.scheduler, os.environ)[0]), r"(?m)^(\d+)", "qsub")
+        env = for_qsub(plan.scheduler, os.environ)[0]
+        # Grid Engine drops these for its own safety. The node's script gives them their names back.
+        env |= {f"FMLAUNCH_KEPT_{name}": env[name] for name in env if name.startswith(("LD_", "PYTHON"))}
+        return job_id_in(call(command, script, env=env), r"(?m)^(\d+)", "qsub")
 
     def job_statuses(self, job_ids: Sequence[str]) -> dict[str, JobStatus]:
         # Columns: id, priority, name, user, state.

@@ -20,6 +20,7 @@ PARENT_NAMES = {
     "PE_HOSTFILE",
 }
 KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "FMLAUNCH_STORAGE_PATIENCE"}
+LONGEST_VALUE = 9000  # Grid Engine cuts each NAME=VALUE at 10,000 characters.
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.IGNORECASE)
 
 
@@ -51,7 +52,11 @@ def for_qsub(settings: SchedulerSettings, environ: Mapping[str, str]) -> tuple[d
         name: value for name, value in without_parent_job(environ).items() if not name.startswith("BASH_FUNC_")
     }
     secrets = sorted(set(filter(SECRET_NAME.search, variables)) - set(named_by_user(settings, variables)))
-    broken = sorted(name for name, value in variables.items() if "\n" in value and name not in secrets)
+    broken = sorted(
+        name
+        for name, value in variables.items()
+        if ("\n" in value or len(value) > LONGEST_VALUE) and name not in secrets
+    )
     warnings = []
     if secrets:
         warnings.append(
@@ -59,5 +64,7 @@ def for_qsub(settings: SchedulerSettings, environ: Mapping[str, str]) -> tuple[d
             "Set it from a file in --setup, or pass it all the same with --forward_env NAME."
         )
     if broken:
-        warnings.append(f"The job does not get {', '.join(broken)}, since qsub cannot pass a line break. Use --setup.")
+        warnings.append(
+            f"The job does not get {', '.join(broken)}, since qsub cuts long values and line breaks. Use --setup."
+        )
     return {name: value for name, value in variables.items() if name not in {*secrets, *broken}}, warnings

@@ -111,6 +111,10 @@ def run_node(plan: LaunchPlan, scheduler: SchedulerHooks, arguments: NodeArgumen
 
     if not restarts_nodes:
         return supervise(plan, context, check)
+    with contextlib.suppress(OSError):
+        (
+            plan.paths.control / f"tries-{arguments.job_id}-{plan.topology.node_rank}"
+        ).unlink()  # The pod's script counts.
     # A pod that was lost just as its job ended is replaced all the same.
     end = next(iter(read_events(plan.paths)[-1:]), None)
     if isinstance(end, Ended) and end.job == arguments.job_id and not end.next and end.stop is not StopReason.TERM:

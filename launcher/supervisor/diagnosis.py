@@ -14,6 +14,7 @@ RECURRING = r"(?m)(ModuleNotFound|Import|Syntax|Indentation)Error|^usage: |can't
 # The files in which a rank stands while it waits for another.
 WAITING = r"torch/distributed/|torch/autograd/|torch/cuda/|launcher/progress\.py|pretrain/distributed/context\.py"
 TRACEBACK = "Traceback (most recent call last)"
+NCCL_LOG = r"NCCL (WARN|INFO)|ProcessGroupNCCL\.cpp:\d+\]"
 NCCL_LAST_ERROR = "Last error:"
 QUOTED_CHARS = 300
 
@@ -63,6 +64,9 @@ def _lines_of(text: str) -> list[str]:
 def _read_traceback(lines: list[str], trained: bool) -> Diagnosis:
     # The frames are indented, and the error is the first line after them that is not.
     error = next((at for at in range(1, len(lines)) if not lines[at].startswith(" ")), 0)
+    if not _known_cause(lines[error : error + 1], trained):
+        # What NCCL logs after an error of the script's own is about the clean-up.
+        lines = lines[: error + 1] + [line for line in lines[error + 1 :] if not re.search(NCCL_LOG, line)]
     return _known_cause(lines[error:], trained) or Diagnosis(
         FailureKind.EXCEPTION,
         lines[error][:400],

@@ -54,6 +54,12 @@ KNOWN_CAUSES = [
     ),
     KnownCause(
         FailureKind.GPU_SETUP,
+        r"system not yet initialized|is/are busy or unavailable|devices are busy or unavailable",
+        "the node's GPUs cannot be used.",
+        "Another process may hold them in exclusive mode; or, with NVSwitch, nvidia-fabricmanager is not running.",
+    ),
+    KnownCause(
+        FailureKind.GPU_SETUP,
         r"no socket interface found",
         "NCCL found no network interface to use.",
         "NCCL_SOCKET_IFNAME must name one that every node has.",
@@ -80,7 +86,8 @@ KNOWN_CAUSES = [
     ),
     KnownCause(
         FailureKind.EXCEPTION,
-        r"illegal memory access|device-side assert triggered|an illegal instruction was|misaligned address",
+        r"illegal memory access|device-side assert triggered|an illegal instruction was|misaligned address"
+        r"|the launch timed out",
         "one of its own CUDA kernels failed.",
         "Often an index is out of range, such as a token beyond the vocabulary. CUDA_LAUNCH_BLOCKING=1 shows where.",
     ),

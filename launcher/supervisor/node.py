@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from launcher import console, retry
-from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, FailureKind, InputError, LaunchError
+from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, FailureKind, InputError, LaunchError
 from launcher.hardware.network import free_port
 from launcher.launch.plan import LaunchPlan
 from launcher.retry import StorageError
@@ -122,6 +122,11 @@ class _Node:
         self.fence.check(now=True)
         return report
 
+    def _scheduler_name(self, node: int) -> str:
+        """Empty if the scheduler has not named the nodes."""
+        allocation = self.plan.topology.nodes.allocation
+        return allocation.hosts[node] if allocation and node < len(allocation.hosts) else ""
+
     def _unfit_report(self, unfit: LaunchError) -> NodeReport:
         host = socket.gethostname()
         if unfit.kind in HARDWARE_FAULTS or unfit.kind is FailureKind.DAMAGE or isinstance(unfit, StorageError):
@@ -151,6 +156,8 @@ class _FollowingNode(_Node):
                 return self._end_alone(report)
             if verdict.status is not None:
                 return verdict.status
+            if is_replaceable and self.stop.poll():
+                return EXIT_STOPPED  # That request was for the leader before. This node's next pod will not have it.
             self.plan, report = first_plan.meeting_at(port=verdict.port), None
             follower.open()
 
@@ -160,7 +167,7 @@ class _FollowingNode(_Node):
         earlier = self.roll.presence(node)
         if not (earlier and follower.is_under_way(earlier.attempt)):
             return None
-        return NodeReport(node=node, failures=[lost_node(self.policy.node_names[node])])
+        return NodeReport(node=node, failures=[self.roll.diagnose(node, self._scheduler_name(node))])
 
     def _await_verdict(self, follower: Follower, report: NodeReport) -> Verdict | None:
         recovery = self.plan.recovery
@@ -225,15 +232,14 @@ class _LeadingNode(_Node):
 
     def _with_losses(self, reports: list[NodeReport]) -> list[NodeReport]:
         """With a report in the place of the first node that is gone; or, if none is, of the first that is silent."""
-        names = self.policy.node_names
-        missing = set(range(len(names))) - {report.node for report in reports}
+        missing = set(range(self.plan.topology.nnodes)) - {report.node for report in reports}
         gone = missing & self.roll.gone()
         # A node may be silent only because it is slow to end its ranks, after a failure that has another cause.
         is_explained = any(one.kind is not FailureKind.NETWORK for report in reports for one in report.failures)
         if not missing or (is_explained and not gone):
             return reports
         node = min(gone or missing)
-        return [NodeReport(node=node, failures=[self.roll.diagnose(node, names[node])]), *reports]
+        return [NodeReport(node=node, failures=[self.roll.diagnose(node, self._scheduler_name(node))]), *reports]
 
     def _conclude(self, reports: list[NodeReport], ended_at: float, seconds: float | None = None) -> Ended:
         """Decides what follows the attempt, and records and announces that."""
@@ -326,7 +332,8 @@ class _LeadingNode(_Node):
         if is_same_job and not job_end.on_purpose:
             # Where the survivors are left to run on, a leader that was alive would have recorded the end.
             ends_survivors = self.context.scheduler.capabilities.ends_survivors
-            host = (job_end.lost_host or self.context.lost_host) if ends_survivors else self.policy.node_names[0]
+            lost_host = job_end.lost_host or self.context.lost_host
+            host = lost_host if ends_survivors else self._scheduler_name(0) or last.host
             failure = lost_node(host, job_end.out_of_memory)
             return self._conclude([NodeReport(node=0, step=step, failures=[failure])], ended_at)
         ended = Ended(

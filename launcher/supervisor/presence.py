@@ -55,9 +55,10 @@ class Roll:
         return presence if presence and presence.roll == self._name else None
 
     def diagnose(self, node: int, host: str) -> Diagnosis:
-        """Why a node has not reported. `host` is the scheduler's name for it."""
-        if self.presence(node):
-            return lost_node(host)
+        """Why a node has not reported. `host` is the scheduler's name for it, if it has one."""
+        if presence := self.presence(node):
+            return lost_node(host or presence.host)
+        host = host or f"node {node}"
         if node not in self.gone():
             hint = "If the nodes start that far apart, raise --start_timeout."
             return Diagnosis(FailureKind.NODE, "the node never joined the others.", hint, host=host)

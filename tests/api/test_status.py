@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 
+from launcher.api.status import _divergences
 from launcher.runs import history
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.events import Ended, RunState
-from launcher.runs.metrics import TrainingStarted
+from launcher.runs.manifest import Spike
+from launcher.runs.metrics import Committed, Diverged, RolledBack, TrainingStarted
 from tests.support.faults import failing
 from tests.support.files import FIXTURES
 from tests.support.training import paths
@@ -70,3 +72,12 @@ def test_an_attempt_keeps_its_length_when_the_clock_is_set(fm):
     Ended(outcome=RunState.FINISHED, time=0, seconds=500).append_to(OLD.events)
     status = fm("status", "old", "--json").json
     assert sum(status["seconds"].values()) == pytest.approx(500) == status["attempts"][0]["seconds"]
+
+
+def test_a_rollback_that_no_checkpoint_holds_is_not_shown_after_a_resume():
+    spike = Spike(step=24, measure="loss", value=9, usual=1, limit=2, kept=20)
+    rollback = RolledBack(spike=spike, rows=(80, 96), undone=4)
+    resume = TrainingStarted(step=20, total=60, lr=1, global_batch_size=4, world_size=1, precision="fp32")
+    save = Committed(step=22, sequence=3, history=1, points={})
+    assert _divergences([Diverged(spike=spike), rollback, Diverged(spike=spike), resume]) == []
+    assert [one.skipped_rows for one in _divergences([rollback, save, resume])] == [(80, 96)]

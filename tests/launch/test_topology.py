@@ -1,5 +1,6 @@
 import os
 import socket
+import subprocess
 
 import pytest
 
@@ -114,6 +115,12 @@ def test_a_held_port_is_a_one_line_error(fm):
 def test_the_shell_of_srun_pty_starts_the_other_nodes_itself(dry, within):
     within(SRUN | {"SLURM_NODEID": "0", "SLURM_STEP_NUM_TASKS": "32", "SLURM_PTY_PORT": "4000"})
     assert "srun --nodes=4" in dry("--config=tiny")["script"]
+    assert not dry("--config=tiny", "--setup=true")["warnings"]
+    within({"SLURM_STEP_NUM_TASKS": "4"})
+    for words, starts_them in ((["bash", "--norc"], True), (["bash", "-ec", "read; true"], False)):
+        with subprocess.Popen(words, stdin=subprocess.PIPE) as task:
+            within({"SLURM_TASK_PID": str(task.pid)})
+            assert bool(dry("--config=tiny")["script"]) is starts_them
 
 
 def test_one_node_ignores_an_environment_that_it_could_not_use(dry, fm, within):

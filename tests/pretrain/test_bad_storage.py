@@ -220,3 +220,32 @@ def test_a_resume_survives_an_error_at_any_one_file_operation():
             build_trainer(parse_trainer_args(args)).train()
         assert (losses(), steps_kept()[0], paths().final.exists()) == (unbroken, 3, True), operation
         assert len(paths().metrics.read_text().splitlines()) == 6, operation
+
+
+def test_a_checkpoint_that_has_failed_its_checksum_takes_the_place_of_no_sound_one():
+    train(train_iters=3, save_iters=2, save_total_limit=2)
+    tensors = paths().checkpoints / "3" / "__0_0.distcp"
+    whole = tensors.read_bytes()
+    flip_bit(tensors)
+    run = trainer(train_iters=4, save_iters=2, save_total_limit=2)
+    assert [one.step for one in run.checkpointer.sound_before(4)] == [2]
+    run.train()
+    assert steps_kept() == [4, 3, 2]
+    tensors.write_bytes(whole)
+    train("again", train_iters=4, resume=tensors.parent)
+    assert not (tensors.parent / "damaged.txt").exists()
+
+
+def test_a_damaged_export_is_no_starting_point():
+    train("base", train_iters=1)
+    flip_bit(paths("base").final / "model.safetensors")
+    with pytest.raises(InputError, match=r"final is damaged: model\.safetensors fails its checksum"):
+        train(train_iters=1, pretrained_model=paths("base").final)
+
+
+def test_a_damaged_version_is_not_taken_for_a_later_one():
+    unbroken = train(train_iters=4, save_iters=2)
+    manifest = paths().checkpoints / "4/checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
+    assert steps_kept() == [2]
+    assert train(train_iters=4, save_iters=2) == unbroken

@@ -25,7 +25,7 @@ def assert_nothing_is_left(cluster):
 def test_variables_arguments_and_setup_arrive_on_every_node(fm, cluster, monkeypatch):
     given = {"NCCL_DEBUG": "a 'b' $c, \\d", "MY_TOKEN": "hunter2"}
     if cluster.name not in ("ssh", "kubernetes"):
-        given["HF_HOME"] = "/no where"
+        given |= {"HF_HOME": "/no where", "LD_LIBRARY_PATH": "/own/lib", "PYTHONHASHSEED": "7"}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
     setup = "module load cuda" if cluster.name in ("pbs", "sge") else "export LOADED=cuda"
@@ -56,7 +56,10 @@ def test_a_dead_node_is_named_and_replaced_and_a_stop_saves(fm, cluster):
     after = status(fm)
     assert (after["state"], after["restarts"], lives(0), lives(1)) == ("stopped", 2, 3, 3)
     blamed = [(attempt["diagnosis"]["kind"], attempt["diagnosis"]["host"]) for attempt in after["attempts"][:2]]
-    assert blamed == [("node", cluster.nodes[1]), ("node", cluster.nodes[0])]
+    names = (
+        [f"{after['job']['job'].partition('/')[2]}-{node}" for node in (0, 1)] if not cluster.nodes else cluster.nodes
+    )
+    assert blamed == [("node", names[1]), ("node", names[0])]
 
 
 @on("pbs", "lsf", "sge", "kubernetes")

@@ -118,10 +118,10 @@ def test_without_restarts_a_lost_pod_fails_the_job_with_its_name(fm, cluster):
     wait_for(are_ready(2))
     supervisor_of_rank(1).kill()
     end = end_of(fm)
-    assert (end["state"], end["diagnosis"]["kind"], end["diagnosis"]["host"], lives()) == (
+    assert (end["state"], end["diagnosis"]["kind"], end["diagnosis"]["host"][-2:], lives()) == (
         "failed",
         "node",
-        "node 1",
+        "-1",
         1,
     )
     wait_for(lambda: not cluster.jobs(), gap=0.5)
@@ -142,3 +142,17 @@ def test_manifests_pass_the_servers_dry_run(cluster, dry, flags):
     trial = ["apply", "--dry-run=server", "--filename=-"]
     assert "job.batch" in kubectl(cluster, *trial, input=manifest)
     assert "job.batch" not in kubectl(cluster, *trial, input=manifest.replace("subdomain", "subdomian"), check=False)
+
+
+def test_a_pod_0_that_is_killed_while_it_saves_is_replaced(fm, cluster):
+    launch(fm, *script("if work() and not life:\n    time.sleep(100 * (1 - rank))"), *cluster.flags, "--max_restarts=1")
+    wait_for(are_ready(2))
+    kubectl(cluster, "delete", pod(cluster, 0), "--grace-period=5")
+    wait_for(are_ready(2, life=1))
+    assert (status(fm)["restarts"], fm("stop", "run", "--json").json["state"]) == (1, "stopped")
+
+
+def test_a_pod_that_is_killed_again_and_again_before_fmlaunch_starts_ends_the_job(fm, cluster):
+    launch(fm, *script(""), *cluster.flags, "--nnodes=1", "--setup=kill -9 $BASHPID")
+    end = end_of(fm)
+    assert (end["state"], "before fmlaunch started" in end["diagnosis"]["frames"][-1]) == ("failed", True)

@@ -26,7 +26,7 @@ def test_a_gpu_job_starts_and_takes_the_idle_gpu(fm, cluster, nvml_library, monk
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--device=cuda", "--n_gpus=2"], "no suitable queues"),
+        (["--device=cuda", "--n_gpus=2", "--mem=1G"], "no suitable queues"),
         (["--nnodes=3"], "no suitable queues"),
         (["--cpus_per_task=4"], "Pass --cpus_per_task 2"),
         (["--parallel_env=absent"], "absent"),

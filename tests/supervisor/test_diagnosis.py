@@ -30,6 +30,8 @@ def traceback(error):
         ("Watchdog caught collective operation timeout\n" + "frame #1\n" * 9, -6, True, "network", True),
         (traceback("ValueError: Loss is NaN"), 1, True, "non_finite", False),
         (traceback("ValueError: bad"), 1, True, "exception", True),
+        (traceback("ValueError: bad") + "\ng1:7:7 [0] NCCL WARN Accept failed", 1, True, "exception", True),
+        (traceback("DistBackendError: Cuda failure 802 'system not yet initialized'"), 1, False, "gpu_setup", False),
         ("NCCL WARN an old warning", -9, True, "killed", True),
         ("usage: train.py\ntrain.py: error: unrecognized arguments", 2, False, "exit", False),
     ],

@@ -64,7 +64,7 @@ NODE_NAMES = {
     "pbs": queue_program.HOSTS,
     "lsf": queue_program.HOSTS,
     "sge": ["h1", "h2"],
-    "kubernetes": ["node 0", "node 1"],
+    "kubernetes": [],  # A pod is named after its Job.
 }
 
 

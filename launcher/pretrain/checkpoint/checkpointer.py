@@ -104,7 +104,11 @@ class Checkpointer:
     def sound_before(self, step: int) -> list[Checkpoint]:
         """The run's checkpoints from before `step` whose weights were seen to be sound, the latest first."""
         self.wait()
-        saved = self.context.run_on_main(lambda: checkpoints.list_checkpoints(self.folder))
+        saved = self.context.run_on_main(
+            lambda: [
+                one for one in checkpoints.list_checkpoints(self.folder) if not (one.damage() or one.noted_damage())
+            ]
+        )
         return [one for one in saved if one.lineage == self.start.lineage and one.manifest.sound and one.step < step]
 
     def can_go_back_before(self, step: int) -> bool:

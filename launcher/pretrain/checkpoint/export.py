@@ -93,7 +93,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     """Exports a saved model, in one process. A `precision` of None is the one that it was trained in."""
     problems = checksum_damage(checkpoint.path, checkpoint.tensor_files)
     if problems:
-        raise LaunchError(f"{checkpoint.path} is damaged: {min(problems.values())}.", "Export another --step.")
+        raise LaunchError(f"{checkpoint.path} is damaged: {min(problems.values())}.", "Choose another --step.")
     dtype = DTYPES[precision or checkpoint.manifest.precision]
     hf_files = _side_files_of(checkpoint)
     config = _config_in(dtype, hf_files)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from launcher import progress
 from launcher.config.training import CheckpointSettings
-from launcher.errors import first_line
+from launcher.errors import FailureKind, InputError, first_line
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.model.weights import matching_tensors, shapes_of
 from launcher.retry import StorageError, retrying
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.integrity import checksum_damage
+from launcher.runs.manifest import EXPORT_MARK_NAME, ExportMark, FileChecksums
 from launcher.runs.resume import Start, choose_start
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ def verified_start(
     while True:
         start = context.run_on_main(lambda: choose_start(settings, pretrained_model, folder, known_damage))
         if not start.checkpoint:
+            _check_export(start.weights, context)
             return start
         problem = shared_damage(start.checkpoint, context)
         if not problem:
@@ -44,11 +46,27 @@ def verified_start(
 
 def shared_damage(checkpoint: Checkpoint, context: DistributedContext) -> str | None:
     """What is wrong with its tensors, if anything. Every rank calls this, and reads a share of the files."""
-    own_files = dict(sorted(checkpoint.tensor_files.items())[context.rank :: context.world_size])
+    problem = _damage_in(checkpoint.path, checkpoint.tensor_files, context)
+    context.run_on_main(lambda: checkpoint.note_damage(problem))  # Or it would count as one that can be kept.
+    return problem
+
+
+def _check_export(weights: str, context: DistributedContext) -> None:
+    """A starting point that fmlaunch has exported has checksums too."""
+    mark_path = Path(weights, EXPORT_MARK_NAME)
+    mark = context.run_on_main(lambda: ExportMark.read(mark_path)) if weights else None
+    problem = _damage_in(Path(weights), mark.weight_files, context) if mark else None
+    if problem:
+        hint = f"Export it again. If you have changed its weights on purpose, remove {mark_path}."
+        raise InputError(f"{weights} is damaged: {problem}.", hint, FailureKind.DAMAGE)
+
+
+def _damage_in(folder: Path, files: FileChecksums, context: DistributedContext) -> str | None:
+    own_files = dict(sorted(files.items())[context.rank :: context.world_size])
 
     def own_damage() -> list[str]:
         try:
-            return [*checksum_damage(checkpoint.path, own_files, _report_reading).values()]
+            return [*checksum_damage(folder, own_files, _report_reading).values()]
         except StorageError as error:
             hint = f"{error.hint} If it stays unreadable, name an earlier checkpoint with --resume PATH."
             raise StorageError(error.message, hint, error.kind, error.retryable) from None

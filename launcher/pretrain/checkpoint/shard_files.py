@@ -88,5 +88,5 @@ def _write_error(target: Path, causes: list[BaseException]) -> LaunchError:
             "Earlier checkpoints are unharmed. Free some space or set --save_total_limit, then resume.",
             FailureKind.DISK,
         )
-    message = f"Cannot save {target}: {first_line(causes[0]).rstrip('.')}."
+    message = f"Cannot save {target}: {first_line(causes[0]).removeprefix(f'Cannot save {target}: ').rstrip('.')}."
     return LaunchError(message, "Earlier checkpoints are unharmed.", FailureKind.SAVE, retryable=True)
