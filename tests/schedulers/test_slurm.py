@@ -13,7 +13,7 @@ from tests.support.scripts import are_ready, lives, logs, script
 from tests.support.slurm_bed import SlurmBed
 from tests.support.training import as_args, losses, paths, small_flags, train
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.schedulers, pytest.mark.xdist_group("slurm")]
 TWO_NODES = ["--scheduler=slurm", "--device=cpu", "--nnodes=2"]
 SHOW = (
     "(logs / f'saw-{rank}').write_text(json.dumps({**os.environ, 'host': os.uname().nodename, 'argv': sys.argv[1:]}))"

@@ -9,7 +9,7 @@ from tests.support.processes import FMLAUNCH, processes_of, started, supervisor_
 from tests.support.scripts import are_ready, lives, logs, script
 from tests.support.training import as_args, losses, small_flags, train
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
+pytestmark = [pytest.mark.schedulers, pytest.mark.xdist_group("ssh")]
 
 
 @pytest.fixture(scope="module")

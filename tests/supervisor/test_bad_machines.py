@@ -144,7 +144,7 @@ def test_a_disk_that_is_full_for_a_while_is_waited_out_and_a_stop_that_cannot_sa
         with started("resume", "run", "--save_iters=1000000") as launch:
             trains_on()
             fill("data")
-            assert fm("stop", "run", "--json").json["state"] == "failed"
+            assert fm("stop", "run").status == 1
             assert launch.wait(60) == 1
         diagnosis = status_of(fm)["diagnosis"]
         assert (diagnosis["kind"], "the stop did not save" in diagnosis["cause"]) == ("disk", True)
