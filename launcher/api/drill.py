@@ -118,6 +118,8 @@ def run_drill(flags: Flags, extra_args: Sequence[str], fault_count: int | None) 
     while run.state is not RunState.FINISHED and observer.claim_relaunch():
         run = run_trial(broken, observer.look)
     observer.look()
+    if run.diagnosis:
+        logger.info(run.diagnosis.describe())
 
     report = _report(unbroken.paths, broken.paths, observer.results, run.state)
     shutil.rmtree(broken.job.paths.cache_dir, ignore_errors=True)

@@ -21,6 +21,7 @@ from launcher.retry import retrying
 logger = logging.getLogger(__name__)
 
 CHECKED_AT_START_BYTES = 2**26
+BUILD_ROUNDS = 3
 # Another node's last shard may take a moment to show on a network file system.
 SHARD_SHOWS_WITHIN_S = 120
 
@@ -74,7 +75,15 @@ class RowRequest:
 
 def build_missing(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
     """Return once the cache has sound rows for every request. Any number of processes may call this at once."""
-    _remove_damage(requests, on_progress)
+    # Only rows that are built can be checked. A check that was cut short has left damaged shards, which a build reuses.
+    for _ in range(BUILD_ROUNDS):
+        _remove_damage(requests, on_progress)
+        if all(request.is_built() for request in requests):
+            return
+        _build_from_whole_shards(requests, tokenizer, on_progress)
+
+
+def _build_from_whole_shards(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProgress) -> None:
     folder = requests[0].cache_dir
     removed = set()
     while True:
@@ -110,7 +119,7 @@ def _check_rows(rows: SourceRows, on_progress: OnProgress) -> None:
 
 def _remove(path: Path) -> None:
     logger.warning(f"the token cache's {path} is damaged, and is made again.")
-    path.unlink(missing_ok=True)
+    retrying(lambda: path.unlink(missing_ok=True), f"remove {path}")
 
 
 def _build(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProgress) -> None:

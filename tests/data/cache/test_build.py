@@ -8,6 +8,7 @@ from launcher.data.cache import build
 from launcher.data.tokenizers.base import ByteTokenizer, load_tokenizer
 from launcher.errors import InputError
 from tests.support.data import documents, prepared, texts
+from tests.support.faults import flip_bit
 from tests.support.files import fm9g_vocab, sentences, write, write_lines
 
 
@@ -93,3 +94,14 @@ def test_rows_can_be_sent_to_another_process():
     mixture = prepared(write("a.txt", "\n".join(sentences(50)))).train
     expected = texts(mixture)
     assert texts(pickle.loads(pickle.dumps(mixture))) == expected
+
+
+def test_a_repair_that_was_cut_short_is_completed_by_the_next_start():
+    for name in "abc":
+        write(f"set/{name}.txt", "\n".join(f"{name} {sentence}" for sentence in sentences(400)))
+    whole = texts(prepared("set"))
+    first, *others = sorted(Path().rglob("*.shard"))
+    first.unlink()
+    for shard in others:
+        flip_bit(shard, at=100)
+    assert texts(prepared("set")) == whole
