@@ -37,6 +37,8 @@ def run(options):
     for fault in drill["faults"]:
         if fault["failure"]:
             print(f"  {fault['fault']} and {fault['also']} ended the run, which was resumed: {fault['failure']}")
+    if not drill["passed"]:
+        return
     single = [fault for fault in recovered if not fault["also"]]
     times = {kind: [fault["recovery_s"] for fault in single if fault["fault"] == kind] for kind in Fault}
     for kind, seconds in times.items():

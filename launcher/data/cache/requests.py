@@ -22,8 +22,7 @@ logger = logging.getLogger(__name__)
 
 CHECKED_AT_START_BYTES = 2**26
 BUILD_ROUNDS = 3
-# Another node's last shard may take a moment to show on a network file system.
-SHARD_SHOWS_WITHIN_S = 120
+SHARDS_STAY_WITHIN_S = 120
 
 
 @dataclass(frozen=True)
@@ -130,21 +129,27 @@ def _build(requests: list[RowRequest], tokenizer: Tokenizer, on_progress: OnProg
     # Training and evaluation rows may come from the same shards.
     tasks = {task.prefix: task for request in missing for task in request.tasks}
     run_tasks(list(tasks.values()), tokenizer, on_progress)
-    while missing:
+    deadline = None
+    while True:
         for request in missing:
             exclusively(request.prefix, functools.partial(_build_index, request, on_progress))
         missing = [request for request in missing if not request.is_built()]
-        if missing:
-            on_progress(1)
-            time.sleep(WAIT_S)
+        if not missing:
+            return
+        on_progress(1)
+        time.sleep(WAIT_S)
+        # Another node may have removed, as damaged, a shard that has just been made again.
+        if lacking := [task for request in missing for task in request.tasks if not task.is_done()]:
+            if deadline and time.monotonic() > deadline:
+                raise CacheError(f"Shards vanished from {missing[0].folder} while it was built.", "Launch again.")
+            run_tasks(lacking, tokenizer, on_progress)
+            deadline = deadline or time.monotonic() + SHARDS_STAY_WITHIN_S
 
 
 def _build_index(request: RowRequest, on_progress: OnProgress) -> None:
-    deadline = time.monotonic() + SHARD_SHOWS_WITHIN_S
-    while not all(task.is_done() for task in request.tasks):
-        if time.monotonic() > deadline:
-            raise CacheError(f"Shards vanished from {request.folder} while it was built.", "Launch again.")
-        time.sleep(WAIT_S)
-    if not request.is_built():
-        shards = [shard for task in request.tasks for shard in task.whole_shards()]
+    if request.is_built():
+        return
+    by_task = [task.whole_shards() for task in request.tasks]
+    if all(shards and shards[-1].footer.last for shards in by_task):
+        shards = [shard for shards in by_task for shard in shards]
         build_rows(request.prefix, shards, request.layout, on_chunk=lambda: on_progress(1))

@@ -3,10 +3,10 @@
 A lease on each part spares double work. Nothing more rests on it: two writers make the same shard.
 """
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -52,13 +52,18 @@ def exclusively(target: Path, work: Callable[[], None]) -> bool:
             return False
     except FileNotFoundError:  # Its holder has just finished, and removed the folder.
         return False
+    except FileExistsError:  # The same, between mkdir's two looks at it; unless a file is in the way.
+        if any(map(os.path.isfile, (lease.folder, *lease.folder.parents))):
+            raise
+        return False
     try:
         for leftover in target.parent.glob(f".{target.name}*.tmp"):
             leftover.unlink(missing_ok=True)
         work()
     finally:
         lease.release()
-        shutil.rmtree(lease.folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            lease.folder.rmdir()  # Not if the next holder is in it already.
     return True
 
 

@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,7 @@ def test_what_a_later_fmlaunch_wrote_is_refused_and_not_overwritten(pattern, kin
     prepared(write("a.txt", "text"))
     (path,) = Path("cache").rglob(pattern)
     later = path.read_bytes().replace(b'"format": 2', b'"format": 9')
+    later = re.sub(rb'(?<="checksum": ")\w{8}', b"00000000", later)  # With the old one, it would be a flipped bit.
     path.write_bytes(later)
     with pytest.raises(InputError, match=f"has format 9; this fmlaunch reads 2 of a {kind}"):
         # Other rows, for which the shard has to be opened; then the same rows.
@@ -99,9 +101,9 @@ def test_rows_can_be_sent_to_another_process():
 def test_a_repair_that_was_cut_short_is_completed_by_the_next_start():
     for name in "abc":
         write(f"set/{name}.txt", "\n".join(f"{name} {sentence}" for sentence in sentences(400)))
-    whole = texts(prepared("set"))
+    whole = texts(prepared("set").train)
     first, *others = sorted(Path().rglob("*.shard"))
     first.unlink()
     for shard in others:
         flip_bit(shard, at=100)
-    assert texts(prepared("set")) == whole
+    assert texts(prepared("set").train) == whole

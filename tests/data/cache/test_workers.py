@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+from launcher.data.cache.workers import exclusively
 from tests.support.files import write
 from tests.support.processes import started, wait_for
 
@@ -25,3 +26,11 @@ def test_a_killed_preparation_and_two_at_once_leave_the_cache_of_a_calm_one(fm, 
         assert (one.wait(timeout=120), other.wait(timeout=120)) == (0, 0), Path("fmlaunch.log").read_text()
     assert {path: raw for path, raw in content().items() if ".lock" not in str(path)} == calm
     assert os.listdir("source") == ["a.txt"]
+
+
+def test_a_lock_whose_folder_goes_as_it_is_made_counts_as_just_released(monkeypatch):
+    def as_pathlib_then_does(path, **_):
+        raise FileExistsError(path)
+
+    monkeypatch.setattr(Path, "mkdir", as_pathlib_then_does)
+    assert not exclusively(Path("part"), work=lambda: None)
