@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -30,7 +31,7 @@ def test_a_killed_preparation_and_two_at_once_leave_the_cache_of_a_calm_one(fm, 
 
 def test_a_lock_whose_folder_goes_as_it_is_made_counts_as_just_released(monkeypatch):
     def as_pathlib_then_does(path, **_):
-        raise FileExistsError(path)
+        raise FileExistsError(errno.EEXIST, "File exists", path)
 
     monkeypatch.setattr(Path, "mkdir", as_pathlib_then_does)
     assert not exclusively(Path("part"), work=lambda: None)
