@@ -138,6 +138,14 @@ def test_a_setting_that_cannot_act_says_so(dry, flags, words):
     assert any(words in warning for warning in dry(*flags)["warnings"])
 
 
+@pytest.mark.parametrize("empty", [None, ""])
+def test_an_empty_size_in_a_model_config_names_the_default_that_it_gets(dry, empty):
+    write("model_configs/tiny.json", {"dim_model": 64, "vocab_size": empty, "half_type": empty})
+    [warning] = [text for text in dry("--config=tiny")["warnings"] if "no value" in text]
+    assert "model_configs/tiny.json:3: vocab_size" in warning
+    assert "122753" in warning
+
+
 def test_extras_in_a_file_and_opts_are_warnings(dry, monkeypatch):
     monkeypatch.setenv("OPTS", "--x")
     write("train_configs/8b.json", {"pretrain": {"wandb_project": "p", "_comment": "hi"}, "finetune": {"lora_r": 8}})

@@ -112,4 +112,10 @@ def read_fm9g_config(content: LocatedObject) -> tuple[Fm9gConfig, list[str]]:
         )
     if model.dim_head % 2:
         raise InputError(f"dim_head cannot be {model.dim_head} ({section.where['dim_head']}).", "RoPE needs it even.")
-    return model, section.warnings
+    # No layer lies below a model config, and the default that stands in for the gap makes another model.
+    empty = [
+        f"{content.where(written)}: {key} has no value, so it is FM9G's default, {getattr(model, key)}."
+        for written, raw in content.items()
+        if raw in (None, "") and (key := match_key(written, FM9G_SPECS)) and key not in section.values
+    ]
+    return model, [*section.warnings, *empty]
