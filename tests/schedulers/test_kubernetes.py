@@ -22,6 +22,7 @@ def pod(cluster, index):
     return wait_for(lambda: kubectl(cluster, "get", "pods", selector, "--output=name").split(), gap=0.5)[-1]
 
 
+@pytest.mark.timeout(600)  # Four trainers start cold, and a lease of a minute runs out.
 def test_training_goes_on_through_an_eviction_and_a_pod_0_that_stays_away_for_over_a_minute(fm, cluster):
     flags = {"global_batch_size": 4, "batch_size": 2, "save_iters": 5, "lr": 1e-3, "lr_scheduler": "constant"}
     launch(fm, *as_args(small_flags(train_iters=10**7, **flags)), *cluster.flags, "--max_restarts=1")
