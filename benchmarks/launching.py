@@ -120,6 +120,6 @@ def snapshot(options):
         return harness.run([*FMLAUNCH, *flags, f"--snapshot={freezes}"], path).seconds
 
     times = in_turn(3 * options.repeats, frozen=lambda: submit(True), live=lambda: submit(False))
-    report("A submission with a snapshot of 5,000 files, against one without", *times.values(), "s")
+    print(f"Submitting with a snapshot of 5,000 files: {spread(times['frozen'])} s; without, {spread(times['live'])} s")
     added = [frozen - live for frozen, live in zip(*times.values(), strict=True)]
     print(f"It adds {spread(added)} s; under 1 s, {'met' if statistics.median(added) < 1 else 'MISSED'}")
