@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from launcher.runs.events import Ended, RunState, Started, events_size
+from launcher.runs.events import Diagnosis, Ended, RunState, Started, events_size
 from launcher.runs.lease import run_holder
 from launcher.runs.paths import RunPaths
 from launcher.runs.stop import StopReason, request_stop
@@ -91,6 +91,13 @@ def stop_run(paths: RunPaths, now: bool) -> RunState:
         return run.state
     Ended(outcome=RunState.STOPPED, stop=StopReason.USER).append_to(paths.events)
     return RunState.STOPPED
+
+
+def stop_and_diagnose(paths: RunPaths, now: bool) -> tuple[RunState, Diagnosis | None]:
+    """As `stop_run`, with the diagnosis if the stop has failed. A failure from before is none of the stop's."""
+    was_active = observe_run(paths).state.is_active
+    state = stop_run(paths, now)
+    return state, observe_run(paths).diagnosis if was_active and state is RunState.FAILED else None
 
 
 def stop_sweep(work_dir: str, sweep: SweepRecord, now: bool) -> dict[str, RunState]:

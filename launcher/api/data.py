@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from launcher.api.planning import model_of, plan_for_advice
+from launcher.config.layers import Flags, resolve
 from launcher.config.locate import DATASET, missing_config
 from launcher.config.model import ModelSpec
 from launcher.config.parallel import ParallelDims, batch_layout
-from launcher.config.settings import Settings
 from launcher.config.training import BatchSettings
 from launcher.data.config import DataConfig
 from launcher.data.mistakes import likely_mistakes, short_run_warnings
@@ -33,8 +33,9 @@ class PreparedLaunch:
     data: RunData
 
 
-def prepare_launch(requested: Settings, on_progress: Callable[[float], None]) -> PreparedLaunch:
+def prepare_launch(flags: Flags, extra_args: Sequence[str], on_progress: Callable[[float], None]) -> PreparedLaunch:
     """Fills the token cache as the launch would. `on_progress` gets the share that is done."""
+    requested = resolve(flags, extra_args)
     plan = plan_for_advice(requested)
     job = plan.job
     if not job.data.data and not os.path.isfile(job.data.dataset_config):

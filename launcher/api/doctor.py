@@ -1,11 +1,12 @@
 """Checking a launch, and testing its nodes and their links with a small job."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from launcher.api.health import CheckResult, HealthCheck, judge_ranks
 from launcher.api.planning import plan_launch
 from launcher.api.trials import run_trial, trial_name, trial_plan
+from launcher.config.layers import Flags, resolve
 from launcher.config.settings import Layer, Settings
 from launcher.errors import LaunchError
 from launcher.launch.command import BUNDLED_ENTRY
@@ -29,7 +30,8 @@ class DoctorReport(Record):
     checks: list[HealthCheck]
 
 
-def examine(settings: Settings) -> DoctorReport:
+def examine(flags: Flags, extra_args: Sequence[str]) -> DoctorReport:
+    settings = resolve(flags, extra_args)
     checks: list[HealthCheck] = []
     if settings.chosen("config") or settings.text("pretrained_model") or settings.entry.target:
         checks += _check_launch(settings)

@@ -33,9 +33,9 @@ def plan(
 
     Raises LaunchError for a model whose shape it does not know.
     """
-    requested = resolve(as_flags(settings), as_words(extra_args))
+    flags, words = as_flags(settings), as_words(extra_args)
     assumed = Assumptions(as_number("mfu", mfu), as_number("node_mtbf_days", node_mtbf_days))
-    return planning.forecast_job(requested, None if gpu is None else str(gpu), assumed)
+    return planning.forecast_job(flags, words, None if gpu is None else str(gpu), assumed)
 
 
 def launch(*, extra_args: Words | None = None, **settings: object) -> Run:

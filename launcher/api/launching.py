@@ -1,7 +1,8 @@
 """Carrying out a plan: in this process, in the background, or in a queue."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.api.elsewhere import call_in_directory
@@ -26,6 +27,39 @@ from launcher.schedulers.states import observe_run
 from launcher.schedulers.waiting import await_predecessor, start_watcher
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AlreadyFinished:
+    """Nothing was started."""
+
+
+@dataclass(frozen=True)
+class RanHere:
+    exit_status: int
+
+
+@dataclass(frozen=True)
+class InBackground:
+    job_id: str | None
+    """None without a queue."""
+
+
+def carry_out(
+    plan: LaunchPlan, detach: bool, on_admitted: Callable[[], None]
+) -> AlreadyFinished | RanHere | InBackground:
+    """The whole of a command's launch. Without a queue, and unless `detach`, this process supervises it to its end."""
+    is_watched = not (detach or plan.capabilities.queues)
+    if not admit(plan, is_watched):
+        return AlreadyFinished()
+    on_admitted()
+    plan = with_snapshot(plan)
+    if is_watched:
+        return RanHere(run_in_foreground(plan))
+    job_id = start_in_background(plan)
+    if detach and observe_run(plan.paths).state is RunState.FAILED:
+        raise LaunchError(f"Run {plan.run_id} ended at once.", f"See {plan.paths.job_log}.")
+    return InBackground(job_id)
 
 
 def admit(plan: LaunchPlan, is_watched: bool = False) -> bool:

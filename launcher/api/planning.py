@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from launcher.config.layers import Flags, resolve
 from launcher.config.locate import MODEL, is_hub_name, missing_config
 from launcher.config.model import ModelSpec, load_model_spec
 from launcher.config.parallel import ParallelDims, batch_layout, check_tensor_parallel
@@ -90,8 +91,9 @@ def model_of(plan: LaunchPlan) -> ModelSpec:
     return load_model_spec(path)
 
 
-def forecast_job(requested: Settings, gpu_name: str | None, assumed: Assumptions) -> Forecast:
+def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, assumed: Assumptions) -> Forecast:
     """With no `gpu_name`, for this machine's GPUs."""
+    requested = resolve(flags, extra_args)
     plan = plan_for_advice(requested)
     gpu = named_gpu(gpu_name) if gpu_name else _detected_gpu(plan.topology.devices.gpus)
     job, model = plan.job, model_of(plan)

@@ -32,7 +32,7 @@ from launcher.runs.paths import RunPaths
 from launcher.runs.record import SubmittedJob, read_record
 from launcher.runs.reported import latest_numbers, read_reported
 from launcher.runs.sweeps import SweepRecord, VariedSettings
-from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_runs
+from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_run, observe_runs
 from launcher.snapshots.changes import describe_changes
 from launcher.storage import Record
 
@@ -56,6 +56,10 @@ class RunSummary(Record):
     job: SubmittedJob | None
     time: float | None
     """Of its latest event."""
+
+    @property
+    def is_unreadable(self) -> bool:
+        return self.detail == UNREADABLE
 
 
 class Attempt(Record):
@@ -175,10 +179,14 @@ def run_summary(run: ObservedRun) -> RunSummary:
 
 
 def run_status(run: ObservedRun) -> RunStatus:
-    return status_and_history(run)[0]
+    return _status_and_history(run)[0]
 
 
-def status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
+def status_and_history(paths: RunPaths) -> tuple[RunStatus, StepHistory]:
+    return _status_and_history(observe_run(paths))
+
+
+def _status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
     paths = run.paths
     trainer_events = read_trainer_events(paths)
     history = read_history(paths, trainer_events)

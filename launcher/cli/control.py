@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from launcher.api.control import await_end, stop_run, stop_sweep
+from launcher.api.control import await_end, stop_and_diagnose, stop_sweep
 from launcher.api.logs import LogTail, main_log, node_logs
 from launcher.api.records import find_named_run, work_folder
 from launcher.cli.messages import show_end
@@ -15,7 +15,6 @@ from launcher.console import columns
 from launcher.errors import EXIT_FAILED, InputError
 from launcher.runs.events import RunState
 from launcher.runs.sweeps import read_sweep
-from launcher.schedulers.states import observe_run
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +74,7 @@ def stop_command(run_id: str, now: bool, as_json: bool, work_dir: str | None) ->
             click.echo(columns(list(states.items())))
         return EXIT_FAILED if RunState.FAILED in states.values() else 0
     paths = find_named_run(folder, run_id)
-    was_active = observe_run(paths).state.is_active
-    state = stop_run(paths, now)
-    failure = observe_run(paths).diagnosis if was_active and state is RunState.FAILED else None
+    state, failure = stop_and_diagnose(paths, now)
     if failure:
         logger.info(failure.describe())
     if as_json:

@@ -7,7 +7,7 @@ import click
 
 from launcher.api.data import PreparedLaunch, prepare_launch
 from launcher.cli.options import SettingsCommand, json_option, print_json
-from launcher.config.layers import Flags, resolve
+from launcher.config.layers import Flags
 from launcher.console import ProgressBar
 from launcher.data.report import data_report, format_report
 from launcher.sizing.learning_rate import BASE_LR, BASE_TOKENS, LrAdvice, advise_lr
@@ -52,7 +52,7 @@ def lr_command(flags: Flags, extra_args: list[str], base_lr: float, mistral_or_g
 
 def _prepare_with_bar(flags: Flags, extra_args: list[str]) -> PreparedLaunch:
     with contextlib.closing(ProgressBar(plain=True)) as bar:
-        return prepare_launch(resolve(flags, extra_args), lambda share: bar.show("preparing", share, 1))
+        return prepare_launch(flags, extra_args, lambda share: bar.show("preparing", share, 1))
 
 
 def _describe(advice: LrAdvice) -> str:

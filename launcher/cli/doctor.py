@@ -4,7 +4,7 @@ import click
 
 from launcher.api.doctor import examine
 from launcher.cli.options import SettingsCommand, json_option, print_json
-from launcher.config.layers import Flags, resolve
+from launcher.config.layers import Flags
 from launcher.console import columns
 from launcher.errors import EXIT_FAILED
 
@@ -13,7 +13,7 @@ from launcher.errors import EXIT_FAILED
 @json_option
 def doctor_command(flags: Flags, extra_args: list[str], as_json: bool) -> int:
     """Check a launch, and test its nodes and their links."""
-    report = examine(resolve(flags, extra_args))
+    report = examine(flags, extra_args)
     if as_json:
         print_json(report)
     else:

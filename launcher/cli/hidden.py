@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from launcher.api.launching import thaw_plan
+from launcher.api.launching import run_in_foreground, thaw_plan
 from launcher.cli.messages import show_plan
 from launcher.cli.options import Command
-from launcher.cli.starting import run_and_show_end
+from launcher.cli.starting import show_exit
 from launcher.launch.frozen_job import FrozenJob
 from launcher.runs.paths import RunPaths
 from launcher.schedulers.pool import run_pool
@@ -66,7 +66,8 @@ def probe_command(device: str, job_file: Path) -> None:
 @job_argument
 def detached_command(job_file: Path) -> int:
     """Run a job whose checks have passed, in the foreground."""
-    return run_and_show_end(thaw_plan(job_file))
+    plan = thaw_plan(job_file)
+    return show_exit(plan, run_in_foreground(plan))
 
 
 @click.command("pool", cls=Command, hidden=True)

@@ -2,19 +2,17 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterator
 
 import click
 
-from launcher.api.models import ToolFailed, export_model, run_tool, saved_model
+from launcher.api.models import ToolFailed, evaluate_model, export_model, generate_text, saved_model
 from launcher.cli.options import Command, Function, json_option, print_json, run_argument, work_dir_option
-from launcher.cli.run import enter_recorded_run
 from launcher.config.launching import Device
 from launcher.config.training import Precision
 from launcher.config.urls import refuse_url
 from launcher.console import columns
-from launcher.runs.tool_calls import EvalRequest, EvalResult, ExportFormat, GenerateRequest, GenerateResult
+from launcher.runs.tool_calls import ExportFormat
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +49,7 @@ def export_command(
     """Write a checkpoint as a model that opens elsewhere."""
     if output:
         refuse_url("output", output, "command line")
-        output = os.path.abspath(os.path.expanduser(output))  # Before the directory changes.
-    model = saved_model(enter_recorded_run(run_id, work_dir, {}), step)
+    model = saved_model(work_dir, run_id, step, {})
     with _exiting_as_the_tool_did():
         result = export_model(model, format, output, precision)
     if as_json:
@@ -74,14 +71,13 @@ def generate_command(
     run_id: str, step: int | None, as_json: bool, work_dir: str | None, device: Device, **sampling: object
 ) -> None:
     """Sample text from a run's model."""
-    model = saved_model(enter_recorded_run(run_id, work_dir, {}), step)
-    request = GenerateRequest.model_validate({**dict(model), **sampling})
+    model = saved_model(work_dir, run_id, step, {})
     with _exiting_as_the_tool_did():
-        result = run_tool(request, GenerateResult, device)
+        result = generate_text(model, sampling, device)
     if as_json:
         print_json(result)
     else:
-        click.echo(result.text if request.chat else result.prompt + result.text)
+        click.echo(result.text if sampling["chat"] else result.prompt + result.text)
 
 
 @click.command("eval", cls=Command)
@@ -105,11 +101,9 @@ def eval_command(
 ) -> None:
     """Score a run's model on held-out data."""
     flags = {key: text for key, text in settings.items() if text is not None}
-    model = saved_model(enter_recorded_run(run_id, work_dir, flags), step)
+    model = saved_model(work_dir, run_id, step, flags)
     with _exiting_as_the_tool_did():
-        result = run_tool(
-            EvalRequest(**dict(model), samples=samples, max_new_tokens=max_new_tokens), EvalResult, device
-        )
+        result = evaluate_model(model, samples, max_new_tokens, device)
     if as_json:
         print_json(result)
         return

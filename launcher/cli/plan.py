@@ -4,7 +4,7 @@ import click
 
 from launcher.api.planning import UnknownShape, forecast_job
 from launcher.cli.options import SettingsCommand, json_option, print_json
-from launcher.config.layers import Flags, resolve
+from launcher.config.layers import Flags
 from launcher.console import columns
 from launcher.errors import EXIT_FAILED
 from launcher.sizing.forecast import Assumptions, Forecast
@@ -30,7 +30,7 @@ def plan_command(
 ) -> int:
     """Say whether a job will fit, and what it will cost."""
     try:
-        forecast = forecast_job(resolve(flags, extra_args), gpu, Assumptions(mfu, node_mtbf_days))
+        forecast = forecast_job(flags, extra_args, gpu, Assumptions(mfu, node_mtbf_days))
     except UnknownShape:
         if as_json:
             print_json({"parameters": None, "memory_gib": None, "fits": None, "suggestions": []})

@@ -1,29 +1,14 @@
 """`fmlaunch run` and `fmlaunch resume`."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import click
 
-from launcher.api.planning import dry_run_report, plan_launch
-from launcher.api.records import find_named_run, recorded_launch
+from launcher.api.own_process import LaunchOptions, plan_resume, plan_run
+from launcher.api.planning import dry_run_report
 from launcher.cli.messages import show_plan
 from launcher.cli.options import Function, SettingsCommand, json_option, print_json, run_argument
-from launcher.config.layers import Flags, resolve
-from launcher.config.settings import Settings
-from launcher.errors import InputError
+from launcher.config.layers import Flags
 from launcher.launch.command import shell_line
-from launcher.schedulers.registry import scheduler_named
-
-
-@dataclass(frozen=True)
-class LaunchOptions:
-    dry_run: bool
-    as_json: bool
-    all_settings: bool
-    follow: bool
-    detach: bool
+from launcher.launch.plan import LaunchPlan
 
 
 def launch_options(command: Function) -> Function:
@@ -41,39 +26,28 @@ def launch_options(command: Function) -> Function:
 
 @click.command("run", cls=SettingsCommand, options_metavar="[OPTIONS] [-- ARGUMENTS FOR THE ENTRY POINT]")
 @launch_options
-def run_command(flags: Flags, extra_args: list[str], **options: bool) -> int:
+def run_command(flags: Flags, extra_args: list[str], all_settings: bool, **chosen: bool) -> int:
     """Launch a job. The word `run` may be left out."""
-    return _launch(resolve(flags, extra_args), LaunchOptions(**options))
+    options = LaunchOptions(**chosen)
+    return _launch(plan_run(flags, extra_args, options), options, all_settings)
 
 
 @click.command("resume", cls=SettingsCommand)
 @run_argument()
 @launch_options
-def resume_command(run_id: str, flags: Flags, extra_args: list[str], **options: bool) -> int:
+def resume_command(run_id: str, flags: Flags, extra_args: list[str], all_settings: bool, **chosen: bool) -> int:
     """Launch a run again, from its record and any flags."""
-    changes = dict(flags)
-    work_dir = str(changes.pop("work_dir", ""))
-    return _launch(enter_recorded_run(run_id, work_dir, changes, extra_args or None), LaunchOptions(**options))
+    options = LaunchOptions(**chosen)
+    return _launch(plan_resume(run_id, flags, extra_args, options), options, all_settings)
 
 
-def enter_recorded_run(
-    run_id: str, work_dir: str | None, flags: Flags, extra_args: Sequence[str] | None = None
-) -> Settings:
-    """A run's settings with `flags` on top. The command goes on in the directory that the run was launched in."""
-    recorded = recorded_launch(find_named_run(work_dir, run_id), flags, extra_args)
-    os.chdir(recorded.directory)
-    return recorded.settings
-
-
-def _launch(settings: Settings, options: LaunchOptions) -> int:
-    _check_options(options, scheduler_named(settings.scheduler.name).capabilities.queues)
-    plan = plan_launch(settings)
+def _launch(plan: LaunchPlan, options: LaunchOptions, all_settings: bool) -> int:
     if not options.dry_run:
         from launcher.cli.starting import start  # A dry run is quicker without all that this imports.
 
-        return start(plan, options.as_json, options.all_settings, options.follow, options.detach)
+        return start(plan, options, all_settings)
     report = dry_run_report(plan)
-    show_plan(plan, options.all_settings, dry_run=True)
+    show_plan(plan, all_settings, dry_run=True)
     if options.as_json:
         print_json(report)
     elif report.script:
@@ -81,13 +55,3 @@ def _launch(settings: Settings, options: LaunchOptions) -> int:
     else:
         click.echo(shell_line(report.command, report.env))
     return 0
-
-
-def _check_options(options: LaunchOptions, queues: bool) -> None:
-    if options.detach and (queues or options.follow):
-        message = "--detach is for a local or SSH run that you do not follow."
-        raise InputError(message, "A submitted job is detached already.")
-    returns_at_once = options.dry_run or options.detach or (queues and not options.follow)
-    if options.as_json and not returns_at_once:
-        message = "--json needs --dry-run, --detach or a scheduler."
-        raise InputError(message, "For a running job use `fmlaunch status --json`.")

@@ -4,48 +4,38 @@ import logging
 
 import click
 
-from launcher.api import launching
 from launcher.api.control import await_end
+from launcher.api.launching import InBackground, RanHere, carry_out
 from launcher.api.logs import LogTail
-from launcher.api.snapshots import with_snapshot
+from launcher.api.own_process import LaunchOptions
 from launcher.cli.messages import show_end, show_plan
 from launcher.cli.options import print_json
 from launcher.console import columns
-from launcher.errors import LaunchError
 from launcher.launch.command import command_for
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.events import Ended, RunState, exit_status, outcome_of
 from launcher.runs.paths import RunPaths
-from launcher.schedulers.states import observe_run
 
 logger = logging.getLogger(__name__)
 
 
-def start(plan: LaunchPlan, as_json: bool, all_settings: bool, follow: bool, detach: bool) -> int:
+def start(plan: LaunchPlan, options: LaunchOptions, all_settings: bool) -> int:
     """Returns the command's exit status."""
-    is_watched = not (detach or plan.capabilities.queues)
-    if not launching.admit(plan, is_watched):
-        if as_json:
-            print_json({"run_id": plan.run_id, "job_id": None})
-        else:
-            show_end(plan.paths, RunState.FINISHED)
-        return 0
-    show_plan(plan, all_settings)
-    plan = with_snapshot(plan)
-    if is_watched:
-        return run_and_show_end(plan)
-    job_id = launching.start_in_background(plan)
-    if detach and observe_run(plan.paths).state is RunState.FAILED:
-        raise LaunchError(f"Run {plan.run_id} ended at once.", f"See {plan.paths.job_log}.")
-    if as_json:
+    result = carry_out(plan, options.detach, on_admitted=lambda: show_plan(plan, all_settings))
+    if isinstance(result, RanHere):
+        return show_exit(plan, result.exit_status)
+    job_id = result.job_id if isinstance(result, InBackground) else None
+    if options.as_json:
         print_json({"run_id": plan.run_id, "job_id": job_id})
-    else:
+    elif isinstance(result, InBackground):
         _announce(plan, job_id)
-    return _follow_job(plan.paths) if follow else 0
+    else:
+        show_end(plan.paths, RunState.FINISHED)
+    return _follow_job(plan.paths) if options.follow and isinstance(result, InBackground) else 0
 
 
-def run_and_show_end(plan: LaunchPlan) -> int:
-    status = launching.run_in_foreground(plan)
+def show_exit(plan: LaunchPlan, status: int) -> int:
+    """Of a run in the foreground. Returns `status`."""
     if plan.topology.node_rank == 0:
         show_end(plan.paths, outcome_of(status))
     return status

@@ -26,7 +26,6 @@ from launcher.runs.events import RunState
 from launcher.runs.history import StepHistory
 from launcher.runs.paths import RunPaths
 from launcher.runs.sweeps import read_sweep
-from launcher.schedulers.states import UNREADABLE, observe_run
 from launcher.units import duration
 
 logger = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ def status_command(run_id: str | None, rank_by: str | None, highest: bool, as_js
         _show_runs(summarise_runs(folder), folder, as_json)
         return
     paths = find_named_run(folder, run_id)
-    status, history = status_and_history(observe_run(paths))
+    status, history = status_and_history(paths)
     if as_json:
         print_json(status)
     else:
@@ -74,7 +73,7 @@ def _figures(run: RunSummary) -> dict[str, str]:
 
 
 def _state_of(run: RunSummary) -> str:
-    return f"{run.state} ({UNREADABLE})" if run.detail == UNREADABLE else run.state
+    return f"{run.state} ({run.detail})" if run.is_unreadable else run.state
 
 
 def _show_runs(runs: list[RunSummary], folder: str, as_json: bool) -> None:

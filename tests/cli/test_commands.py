@@ -69,6 +69,9 @@ def test_a_run_on_a_terminal_then_status_resume_and_export(fm):
 
     Path("elsewhere").mkdir()
     os.chdir("elsewhere")
+    exported = fm("export", "run", "--work_dir=../data", "--output=model").out.strip()
+    assert (exported, os.listdir()) == (os.path.abspath("model"), ["model"])
+    assert fm("eval", "run", "--work_dir=../data", "--eval_data=../pairs.jsonl", "--samples=0", "--json").json["loss"]
     again = fm("resume", "run", "--work_dir=../data", "--train_iters=70", "--n_gpus=2", "--dry-run")
     assert all(words in again.err for words in ("Resuming from step 60", "train_iters 60 -> 70", "processes 1 -> 2"))
     assert "batch_size 2 derived" in " ".join(again.err.split())
