@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from launcher import progress
 from launcher.config.settings import SPECS, ReportedValue
 from launcher.errors import InputError, LaunchError
 from launcher.runs.checkpoints import list_checkpoints, read_checkpoint
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Software, Started, age_of_last_event
 from launcher.runs.goodput import TimeAccount, account_for_time, seconds_between
-from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.heartbeat import Heartbeat, Phase
 from launcher.runs.history import StepHistory, read_history
 from launcher.runs.ids import list_runs
 from launcher.runs.manifest import RowRange
@@ -159,8 +158,8 @@ def run_summary(run: ObservedRun) -> RunSummary:
     total = beat.total if beat else None
     detail, seconds_left = run.detail, None
     if run.state is RunState.RUNNING:
-        if not detail and beat and beat.phase not in (progress.DONE, progress.FAILED):
-            detail = beat.phase
+        if not detail and beat and beat.phase not in (Phase.DONE, Phase.FAILED):
+            detail = str(beat.phase)
         if total and metrics:
             seconds_left = max(0, total - step) * metrics.seconds
     return RunSummary(

@@ -1,12 +1,38 @@
 """What a rank last reported through `launcher.progress`. Rank 0's is published as the run's progress.json."""
 
-from typing import Annotated
+from typing import Annotated, NewType
 
-from pydantic import ConfigDict, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import ConfigDict, PlainValidator, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from launcher import formats
+from launcher import formats, progress
 from launcher.runs.events import Alert, Diagnosis
 from launcher.storage import RecordFile
+from launcher.strenum import StrEnum
+
+
+class Phase(StrEnum):
+    """Those that a supervisor knows. `launcher.progress` has them as text, since it may import nothing of ours."""
+
+    STARTING = progress.STARTING
+    PREPARING = progress.PREPARING
+    COMPILING = progress.COMPILING
+    TRAINING = progress.TRAINING
+    EVALUATING = progress.EVALUATING
+    SAVING = progress.SAVING
+    DONE = progress.DONE
+    FAILED = progress.FAILED
+
+
+OwnPhase = NewType("OwnPhase", str)
+"""Any other word of a script's. It is shown as it is, and has the allowance of `starting`."""
+
+
+def _as_phase(reported: object) -> Phase | OwnPhase:
+    """Also of what is no text, as after `report(step, loss)`: the rank is alive all the same."""
+    try:
+        return Phase(reported)
+    except ValueError:
+        return OwnPhase(str(reported))
 
 
 def _none_if_invalid(value: object, validate: ValidatorFunctionWrapHandler) -> object:
@@ -26,8 +52,7 @@ class Heartbeat(RecordFile):
 
     pid: int
     rank: int
-    phase: str
-    """One of those in `launcher.progress`, or a script's own word, which has the allowance of `starting`."""
+    phase: Annotated[Phase | OwnPhase, PlainValidator(_as_phase)]
     step: int
     time: float
     total: Annotated[int | float | None, LENIENT] = None

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from launcher import progress
 from launcher.console import ProgressBar
 from launcher.errors import FailureKind, LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.control import Pacer
 from launcher.runs.events import Diagnosis
-from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.heartbeat import Heartbeat, Phase
 from launcher.runs.lease import Fence
 from launcher.runs.notify import notify_of_alert
 from launcher.runs.stop import StopMonitor, StopReason
@@ -38,7 +37,7 @@ PUBLISH_BURST = 4
 EXIT_STATUS_WAIT_S = 1
 FRAMES_KEPT = 6
 VAGUE = (FailureKind.KILLED, FailureKind.EXIT, FailureKind.DISK)
-NOTHING_TO_SAVE = {progress.STARTING, progress.PREPARING}
+NOTHING_TO_SAVE = {Phase.STARTING, Phase.PREPARING}
 FORWARDED_SIGNALS = {StopReason.USR1: signal.SIGUSR1, StopReason.INT: signal.SIGINT}
 TORCHRUN_FAILURE = re.compile(r"failed \(exitcode: (?P<status>-?\d+)\) local_rank: (?P<local_rank>\d+)")
 
@@ -126,7 +125,7 @@ class _Attempt:
         self.fence.check()
         self.output.pump()
         # Should this node die, the steps before a save would never be reported again.
-        self.metrics.pump(now=progress.SAVING in self.heartbeats.phases())
+        self.metrics.pump(now=Phase.SAVING in self.heartbeats.phases())
         self.heartbeats.refresh()
         self._show_progress()
         if self.faults:
@@ -164,7 +163,7 @@ class _Attempt:
 
     def _await_exit_statuses(self) -> None:
         """Only torchrun knows how a rank died, and it says so once the others are gone."""
-        if all(self.heartbeats.beats[rank].phase == progress.FAILED for rank in self.failed_ranks):
+        if all(self.heartbeats.beats[rank].phase is Phase.FAILED for rank in self.failed_ranks):
             return  # They have said why themselves.
         time.sleep(TICK_S)
         self.torchrun.signal_workers(signal.SIGKILL)
@@ -194,7 +193,7 @@ class _Attempt:
     def _failures(self, status: int | None) -> list[Diagnosis]:
         """`status` is torchrun's, or None if we ended it."""
         beats, statuses = self.heartbeats.beats, self._exit_statuses()
-        raised = {local_rank for local_rank, beat in beats.items() if beat.phase == progress.FAILED}
+        raised = {local_rank for local_rank, beat in beats.items() if beat.phase is Phase.FAILED}
         # Once we have killed the survivors, torchrun lists those as failed too.
         failed = raised | set(self.failed_ranks or statuses)
         is_torchruns_own = status is not None and not statuses and not raised and (status > 128 or not failed)
@@ -239,9 +238,9 @@ class _Attempt:
         beat = self.heartbeats.beats.get(0)
         if not beat:
             return
-        if beat.phase == progress.TRAINING:
+        if beat.phase is Phase.TRAINING:
             self.has_trained = True
-        if beat.phase == progress.PREPARING and not last:
+        if beat.phase is Phase.PREPARING and not last:
             self.bar.show("preparing data", beat.prepared or 0, 1)
         elif not last:
             self.bar.show(beat.phase, beat.step, beat.total, _figures(beat))

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from launcher import progress
 from launcher.launch.plan import LaunchPlan
 from launcher.retry import retrying
 from launcher.runs.checkpoints import UNFINISHED, list_checkpoints
 from launcher.runs.events import Started, read_events
 from launcher.runs.faults import FAULT_VARIABLE, DealtFault, Fault, FaultSchedule
+from launcher.runs.heartbeat import Phase
 from launcher.supervisor.heartbeats import Heartbeats
 
 SAVE_WATCH_S = 1
@@ -52,7 +52,7 @@ class FaultDealer:
             return
         beat = self._heartbeats.beats[local_rank]
         earliest = max(fault.step, last.step + STEPS_BETWEEN_FAULTS if last else 0)
-        if beat.phase not in (progress.TRAINING, progress.SAVING) or beat.step < earliest:
+        if beat.phase not in (Phase.TRAINING, Phase.SAVING) or beat.step < earliest:
             return
         attempts = sum(isinstance(event, Started) for event in read_events(self._paths))
         if last and last.attempts == attempts and any(kind.ends_attempt for kind in last.kinds):

@@ -10,7 +10,7 @@ import psutil
 
 from launcher import progress
 from launcher.config.launching import RecoverySettings
-from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.heartbeat import Heartbeat, OwnPhase, Phase
 
 SLOW_STEP_FACTOR = 3
 # The supervisor looks ten times a second. After a longer gap than this, it was itself not running.
@@ -53,7 +53,7 @@ class Heartbeats:
             # Not by equality: a loss of NaN differs even from itself.
             if not beat or (earlier and beat.time == earlier.time):
                 continue
-            if self.phases() == {progress.TRAINING}:
+            if self.phases() == {Phase.TRAINING}:
                 self._longest_step = max(self._longest_step, now - self._last_change)
             if not earlier or beat.step != earlier.step:
                 self._last_step = now
@@ -80,7 +80,7 @@ class Heartbeats:
 
         return sorted(local_ranks, key=heard)
 
-    def phases(self) -> set[str]:
+    def phases(self) -> set[Phase | OwnPhase]:
         return {beat.phase for beat in self.beats.values()}
 
     def is_alive(self, local_rank: int) -> bool:
@@ -98,7 +98,7 @@ class Heartbeats:
         return [
             local_rank
             for local_rank, beat in self.beats.items()
-            if beat.phase == progress.FAILED or (local_rank in gone and beat.phase != progress.DONE)
+            if beat.phase is Phase.FAILED or (local_rank in gone and beat.phase is not Phase.DONE)
         ]
 
     def silence(self) -> float | None:
@@ -108,10 +108,10 @@ class Heartbeats:
         silent = self._clock() - self._last_change
         return silent if silent > max(map(self._allowance, self.phases())) else None
 
-    def _allowance(self, phase: str) -> float:
-        if phase == progress.TRAINING:
+    def _allowance(self, phase: Phase | OwnPhase) -> float:
+        if phase is Phase.TRAINING:
             return max(self._recovery.hang_timeout, SLOW_STEP_FACTOR * self._longest_step)
-        if phase in (progress.SAVING, progress.DONE):
+        if phase in (Phase.SAVING, Phase.DONE):
             return self._recovery.save_timeout
         return self._recovery.start_timeout
 

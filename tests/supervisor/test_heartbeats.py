@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from launcher.config.launching import RecoverySettings
+from launcher.runs.heartbeat import Heartbeat, Phase
 from launcher.supervisor.heartbeats import Heartbeats
 from tests.support.files import write
 
@@ -88,3 +89,14 @@ def test_a_rank_that_is_gone_has_failed_unless_it_said_that_it_was_done():
     process.kill()
     process.wait(60)
     assert node.heartbeats.failed_ranks() == [0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("reported", "phase"), [("saving", Phase.SAVING), ("sampling", "sampling"), (2.5, "2.5")])
+def test_a_known_phase_gets_its_type_and_any_other_is_published_as_it_came(reported, phase):
+    node = Node()
+    node.report(reported)
+    beat = node.heartbeats.beats[0]
+    assert (beat.phase, type(beat.phase)) == (phase, type(phase))
+    beat.write(Path("progress.json"))
+    assert Heartbeat.read(Path("progress.json")) == beat
