@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow test-models test-schedulers test-wheel lint bench docs
+.PHONY: install demo test test-slow test-models test-schedulers test-wheel lint bench gpu-report docs
 
 install: $(INSTALLED)
 
@@ -34,6 +34,9 @@ test-wheel: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(BENCH)
+
+gpu-report: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_report $(PARTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,12 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, data, launching, recovery, shakespeare, supervisors, training
+from benchmarks import chats, data, devices, launching, recovery, shakespeare, supervisors, training
 from benchmarks.harness import Options, describe_machine
 
 USUAL = {
     "throughput": training.throughput,
     "uncompiled": training.uncompiled,
+    "profile": training.profile,
     "mixed": training.mixed_lengths,
     "memory": training.peak_memory,
     "saving": training.save_stall,
@@ -24,7 +25,13 @@ USUAL = {
     "chats": chats.run,
 }
 NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to_loss}
-ON_REQUEST = {"recovery": recovery.run, "supervisors": supervisors.run}
+ON_REQUEST = {
+    "recovery": recovery.run,
+    "supervisors": supervisors.run,
+    "float8": training.float8,
+    "estimate": devices.memory_estimate,
+    "layouts": devices.layouts,
+}
 
 
 def main():

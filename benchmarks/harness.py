@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from launcher.errors import EXIT_STOPPED
 from launcher.hardware.gpus import detect_gpus
 from launcher.hardware.host import usable_cores
 from launcher.launch.command import own_program
@@ -26,6 +27,7 @@ MEASURED = [
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)",
 ]
 WORTH_A_LINE_S = 5
+LONG_RUN_STEPS = 100_000
 _numbers = itertools.count()
 
 
@@ -42,11 +44,16 @@ class Done:
     began: float
     seconds: float
     out: str
+    err: str
 
 
 @functools.cache
 def gpu_name():
     return next((gpu.name for gpu in detect_gpus(os.environ).gpus), None)
+
+
+def gpu_count():
+    return len(detect_gpus(os.environ).gpus)
 
 
 def describe_machine():
@@ -63,7 +70,7 @@ def run(command, env=None):
         out.seek(0), err.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(map(str, command))[:300]} failed:\n{out.read()[-1500:]}{err.read()[-3000:]}")
-        return Done(began, seconds, out.read())
+        return Done(began, seconds, out.read(), err.read())
 
 
 def peak_bytes(done):
@@ -89,8 +96,28 @@ def launch(prefix=(), **flags):
     return run([*prefix, *FMLAUNCH, *flag_words(flags)]), log_lines(flags["model_unique"])
 
 
-def peer(env=None, prefix=(), **settings):
-    done = run([*prefix, sys.executable, HERE / "peer_trainer.py", json.dumps(settings)], env)
+def launch_and_stop(steps, **flags):
+    """A long run, for which speed matters, stopped once it has made `steps`. Returns their lines."""
+    flags = {"model_unique": new_run_id(), "n_gpus": 1, "train_iters": LONG_RUN_STEPS} | flags
+    metrics = Path("data/checkpoints/logs", flags["model_unique"], "metrics.jsonl")
+    with tempfile.TemporaryFile("w+") as said:
+        with subprocess.Popen([*FMLAUNCH, *flag_words(flags)], stdout=said, stderr=said) as process:
+            while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= steps):
+                time.sleep(0.5)
+            if process.poll() is None:
+                run([*FMLAUNCH, "stop", flags["model_unique"]])
+        said.seek(0)
+        text = said.read()
+    if process.returncode != EXIT_STOPPED:
+        sys.exit(f"fmlaunch ended with {process.returncode}:\n{text[-3000:]}")
+    for line in text.splitlines():
+        if " auto: " in line or "plain code" in line:
+            print(f"  {line}", file=sys.stderr)
+    return log_lines(flags["model_unique"])[:steps]
+
+
+def peer(env=None, prefix=(), script="peer_trainer.py", **settings):
+    done = run([*prefix, sys.executable, HERE / script, json.dumps(settings)], env)
     return done, json.loads(done.out.splitlines()[-2 if prefix else -1])
 
 

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from launcher.pretrain.model.onednn import onednn_linear, suits_onednn
+from launcher.pretrain.model.onednn import has_onednn, onednn_linear
 
 
 def gflops(product, left, right):
@@ -24,7 +24,7 @@ def main():
     else:
         left, right = torch.randn(2, 2048, 2048)
     plain = gflops(torch.mm, left, right)
-    fastest = max(plain, gflops(onednn_linear, left, right)) if suits_onednn(left) else plain
+    fastest = max(plain, gflops(onednn_linear, left, right)) if has_onednn() and not left.is_cuda else plain
     print(json.dumps({"torch.mm": plain, "the fastest library": fastest}))
 
 

@@ -40,7 +40,8 @@ class Clock(TrainerCallback):
 
 
 def main(model, rows, arguments, held_out=None, warm_up=5):
-    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model))
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model))
     clock = Clock(exact_at={warm_up, arguments["max_steps"]})
     data = Rows(rows)
     training = TrainingArguments("trainer-output", save_strategy="no", report_to=[], **arguments)

@@ -2,7 +2,7 @@
 
 import logging
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Without a handler, Python would print our warnings at a program that only uses the API.
 logging.getLogger(__name__).addHandler(logging.NullHandler())

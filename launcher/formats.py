@@ -38,6 +38,8 @@ HOLD = Format("run's hold", 1)
 SNAPSHOT = Format("snapshot of code", 1)
 PACKAGES = Format("list of packages", 1)
 SWEEP = Format("sweep", 1)
+SPEED = Format("run's choices for speed", 1)
+MACHINE_TIMING = Format("machine's timing", 1)
 TOKEN_CACHE = Format("token cache", 1)
 """The names and keys of its files. A new version is a new folder, so everything is tokenised again."""
 TOKEN_SHARD = Format("token shard", 2, checksum_since=2)

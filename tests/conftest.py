@@ -2,6 +2,7 @@ import contextlib
 import gc
 import json
 import os
+import tempfile
 from dataclasses import dataclass
 
 import pytest
@@ -44,6 +45,11 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
+        # The machine's timing is kept in the user's cache, which is no place for one made beside other tests.
+        os.environ.setdefault(
+            "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")), "huggingface")
+        )
+        os.environ["XDG_CACHE_HOME"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="cache-"))
         os.environ["FORK_SERVER"] = stack.enter_context(fork_server.running())
 
 

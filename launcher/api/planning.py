@@ -99,7 +99,7 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
     job, model = plan.job, model_of(plan)
     check_tensor_parallel(model.text_config, job.parallel.tp_size)
     dims = ParallelDims.of(job.parallel, plan.topology.world_size)
-    work = workload_of(model, job.parallel, dims, batch_layout(job.batch, dims), job.batch.max_length, gpu)
+    work = workload_of(model, job, dims, batch_layout(job.batch, dims), gpu)
     for text in (*requested.warnings, *likely_slips(requested), *model.warnings):
         logger.warning(text)
     if not model.config:

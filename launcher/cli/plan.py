@@ -84,8 +84,17 @@ def _costs(forecast: Forecast) -> list[tuple[str, str]]:
         ("Disk", disk),
         ("Tokens", f"{forecast.tokens_per_update:,} per step; {in_all}"),
         ("Time", _time(forecast)),
+        ("Speed", _speed(forecast)),
+        *([("Fastest", f"{forecast.fastest} (by a rough estimate)")] if forecast.fastest else []),
         ("Save every", f"{saving}, if a node fails every {forecast.node_mtbf_days:g} days"),
     ]
+
+
+def _speed(forecast: Forecast) -> str:
+    speed = forecast.speed
+    return (
+        f"{'compiled' if speed.compile else 'not compiled'}, with {speed.recomputed_blocks or 'no'} blocks recomputed"
+    )
 
 
 def _time(forecast: Forecast) -> str:

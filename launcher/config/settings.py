@@ -24,6 +24,8 @@ from launcher.strenum import StrEnum
 JOB_SPECS = specs_of(*JOB_GROUPS)
 TRAIN_SPECS = specs_of(NameSettings) | JOB_SPECS
 SPECS = TRAIN_SPECS | specs_of(EntrySettings, MachineSettings, SchedulerSettings, RecoverySettings)
+EARLIER_DEFAULTS: dict[str, dict[str, SettingValue]] = {"0.1.0": {"use_checkpoint": True, "compile": False}}
+"""By release, those that have changed since. Its runs and its queued jobs keep them."""
 
 
 class Origin(StrEnum):
@@ -174,6 +176,8 @@ class Settings:
                 derived[key] = one
             else:
                 given[key] = one
+        for key, value in EARLIER_DEFAULTS.get(version, {}).items():
+            given.setdefault(key, SourcedValue(value, Origin.DEFAULT, f"the default of fmlaunch {version}"))
         return cls(given, derived, stored.extra_args)
 
 

@@ -10,6 +10,8 @@ from pydantic import Field
 from launcher.config.fields import SettingsGroup, setting
 
 DivergenceAction = Literal["warn", "stop", "rollback"]
+MatmulLibrary = Literal["torch", "onednn"]
+Recomputation = Literal["auto", "none", "selective", "full"]
 Precision = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "warmupstabledrop", "warmupstableexp", "noam", "linear", "constant"]
 TOKENISED_ONCE = "data is tokenised once, into a cache; dataloader_num_workers sets the readers"
@@ -156,16 +158,37 @@ class ParallelSettings(TrainerGroup):
     offload: bool | Literal["auto"] = setting(
         "auto", "Keep weights and optimizer in host memory. `auto`: only if they would not fit."
     )
-    use_checkpoint: bool = setting(True, "Recompute activations in the backward pass.", wrapper_flag="--use_checkpoint")
+    use_checkpoint: bool | Recomputation = setting(
+        True,
+        "Recompute activations in the backward pass: of all blocks (`full`, or True), of some, or of none. "
+        "`auto` for the bundled entry point, unless you set it.",
+        wrapper_flag="--use_checkpoint",
+    )
     precision: Literal["auto", Precision] = setting(
         "auto", "Type of the arithmetic. `auto`: the model config's on a GPU, fp32 on a CPU."
     )
-    compile: bool = setting(False, "Compile each block with torch.compile.")
+    compile: bool | Literal["auto"] = setting(
+        False, "Compile each block with torch.compile. `auto` for the bundled entry point, unless you set it."
+    )
     flash: Literal["cuda", "triton", "1d", "none"] = setting(
         "cuda", "`none` uses SDPA; the others a variable-length flash kernel, on a GPU.", wrapper_flag="--flash"
     )
     deterministic: bool = setting(False, "Use only GPU kernels that give the same bits each time; they are slower.")
     ignore_cuda_oom: bool = setting(True, "Skip a step that runs out of memory.", wrapper_flag="--ignore_cuda_oom")
+    loss_chunk: Annotated[int, Field(ge=1)] | Literal["auto"] = setting(
+        "auto", "Tokens whose logits exist at one time.", added=True
+    )
+    matmul_library: Literal["auto", MatmulLibrary] = setting(
+        "auto", "What multiplies fp32 matrices on a CPU. `auto`: the quicker on this machine.", added=True
+    )
+    float8: bool = setting(False, "Float8 products in the blocks, through torchao.", added=True)
+
+    @property
+    def recomputation(self) -> Recomputation:
+        """`use_checkpoint`, in words."""
+        if isinstance(self.use_checkpoint, bool):
+            return "full" if self.use_checkpoint else "none"
+        return self.use_checkpoint
 
 
 class CheckpointSettings(TrainerGroup):

@@ -26,6 +26,8 @@ class Gpu:
     alias: str | None = None
     """A MIG device's older name, MIG-GPU-<uuid>/<gpu instance>/<compute instance>."""
     fault: str | None = None
+    capability: tuple[int, int] | None = None
+    """Its compute capability."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,7 @@ def _read_gpu(nvml: Any, index: int) -> Gpu | None:
             round(memory.total / GIB, 2) if memory else None,
             round(memory.free / GIB, 2) if memory else None,
             tuple(process.pid for process in optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
+            capability=optional(nvml.nvmlDeviceGetCudaComputeCapability, handle),
             **more,
         )
 

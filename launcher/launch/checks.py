@@ -26,10 +26,11 @@ from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
 from launcher.runs.resume import check_same_rows
+from launcher.sizing.compatibility import check_speed_settings
 from launcher.sizing.fit import fits, suggestions, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
 from launcher.sizing.memory import Workload, estimate_memory
-from launcher.sizing.policy import STATE_BYTES
+from launcher.sizing.policy import STATE_BYTES, resolve_precision
 from launcher.units import size
 
 logger = logging.getLogger(__name__)
@@ -70,11 +71,11 @@ def host_memory_needed(plan: LaunchPlan) -> float:
     if not plan.batch:
         return 0
     dims = ParallelDims.of(job.parallel, topology.world_size)
-    work = workload_of(model, job.parallel, dims, plan.batch, job.batch.max_length, None)
+    work = workload_of(model, job, dims, plan.batch, None)
     if not work:
         return 0
     on_cpu = topology.devices.kind == "cpu"
-    work = replace(work, offload=job.parallel.offload is True)
+    work = replace(work, offload=job.parallel.offload is True, on_gpu=not on_cpu)
     per_rank = STATE_BYTES * work.own_parameters if on_cpu else work.host_bytes(job.checkpoint.async_save)
     return per_rank * topology.nproc_per_node
 
@@ -163,6 +164,12 @@ def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None
     job, topology = plan.job, plan.topology
     with findings.collecting(certain=True):
         check_tensor_parallel(model.text_config, job.parallel.tp_size)
+    on_gpu = topology.devices.kind != "cpu"
+    capabilities = [gpu.capability for gpu in topology.used_gpus if gpu.capability]
+    with findings.collecting():
+        precision = resolve_precision(job.parallel, model, on_gpu)
+        if topology.devices.kind != "auto" or job.parallel.matmul_library != "onednn":
+            check_speed_settings(job.parallel, precision, on_gpu, min(capabilities, default=None))
     checkpoint = plan.start.checkpoint if plan.start else None
     if checkpoint and job.model.strict_state_dict:
         with findings.collecting():
@@ -172,7 +179,7 @@ def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None
     memories = [gpu.memory_gib for gpu in topology.used_gpus if gpu.memory_gib]
     gpu = GpuSpec(topology.used_gpus[0].name or "GPU", min(memories)) if memories else None
     dims = ParallelDims.of(job.parallel, topology.world_size)
-    work = workload_of(model, job.parallel, dims, plan.batch, job.batch.max_length, gpu)
+    work = workload_of(model, job, dims, plan.batch, gpu)
     if not work:
         return
     _check_disk(plan, work, findings)

@@ -80,7 +80,7 @@ def _entry_point_defaults(requested: Settings) -> dict[str, SettingValue]:
     if requested.bundled:
         if not requested.entry.pass_settings:
             raise InputError("pass_settings False needs another script.", "Name it with --entry.")
-        defaults["stop_when_end"] = True
+        defaults |= {"stop_when_end": True, "use_checkpoint": "auto", "compile": "auto"}
         if requested.chosen("inspect_iters") and requested["inspect_iters"].value:
             defaults["print_inspect"] = True
         if requested["lr_scheduler"].value == "noam":
@@ -88,6 +88,9 @@ def _entry_point_defaults(requested: Settings) -> dict[str, SettingValue]:
     else:
         if requested["lr"].value == "auto":
             raise InputError("lr auto needs the bundled entry point.", "Run `fmlaunch lr`, and pass its number.")
+        if requested["use_checkpoint"].value in ("auto", "selective") and requested.entry.pass_settings:
+            problem = f"use_checkpoint {requested.text('use_checkpoint')} needs the bundled entry point."
+            raise InputError(problem, "Another takes 0 or 1.")
         defaults["max_restarts"] = 0  # It may not resume by itself.
         if requested.entry.pass_settings:
             defaults["offload"] = True  # As the wrapper always had it.

@@ -30,33 +30,32 @@ from launcher.pretrain.distributed.context import DistributedContext, init_distr
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.parallelize import parallelize
 from launcher.pretrain.distributed.shared_data import prepare_shared_data
+from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.divergence.guard import DivergenceGuard
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.initial_state import initial_state
 from launcher.pretrain.metrics.logger import MetricsLogger
 from launcher.pretrain.metrics.memory import MemoryMonitor
 from launcher.pretrain.metrics.stragglers import StragglerDetector
-from launcher.pretrain.model.blocks import apply_activation_checkpointing, apply_compile
 from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
-from launcher.pretrain.model.inputs import Collator, uses_flash
-from launcher.pretrain.model.onednn import apply_onednn
 from launcher.pretrain.model.positions import extend_positions, with_fitting_default
 from launcher.pretrain.model.probe import probe
 from launcher.pretrain.model.recipe import ModelRecipe
-from launcher.pretrain.model.structure import blocks_of, count_parameters, stored_tensors, trained_parameters
+from launcher.pretrain.model.structure import count_parameters, stored_tensors, trained_parameters
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.model.tying import untie_as_stored
 from launcher.pretrain.model.weights import open_weights
-from launcher.pretrain.objective import NextTokenObjective
 from launcher.pretrain.optim.adamw import AdamW
 from launcher.pretrain.optim.lr_schedule import LRSchedule
 from launcher.pretrain.optim.scaler import LossScaler
 from launcher.pretrain.run_length import RunLength
+from launcher.pretrain.speed.applying import apply_choices
+from launcher.pretrain.speed.choosing import SpeedChooser
 from launcher.pretrain.trainer import Trainer
 from launcher.runs.manifest import LaunchManifest, TrainState
 from launcher.runs.resume import Start, changes_since
+from launcher.sizing.compatibility import check_speed_settings
 from launcher.sizing.learning_rate import advise_lr
-from launcher.sizing.memory import Workload
 from launcher.sizing.policy import resolve_offload, resolve_precision
 from launcher.sizing.shape import shape_of
 
@@ -88,9 +87,11 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         _print_data_report(launch, data)
         return None
 
-    model = _build_model(launch, hf_model)
-    objective = _build_objective(launch, model)
-    if objective.traits.isolation is Isolation.UNPACKED and job.data.packing:
+    chooser = _speed_chooser(launch, hf_model, data)
+    choices = chooser.choose()
+    model = _build_model(launch, hf_model, choices.keeps_weights)
+    traits = probe(model, job.batch.max_length, in_fp32=launch.precision == "fp32")
+    if traits.isolation is Isolation.UNPACKED and job.data.packing:
         model_type = hf_model.config.model_type
         logger.warning(f"packed documents would see each other in {model_type}, so each gets its own row.")
         data = prepare_shared_data(data_config.unpacked(), launch.tokenizer, context)
@@ -100,20 +101,25 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     state = initial_state(
         launch.start, job.schedule, launch.precision, rows_per_step, keeps_position=data.keeps_position
     )
-    optimizer = build_optimizer(hf_model, job.optimizer, recipe_for(launch.spec), state)
+    # Before the optimizer has its memory, which leaves room for the checks.
+    speed = apply_choices(chooser, choices, model, traits, data.train)
+    objective = speed.objective
+    working_copies = model.working_copies if speed.compiles_optimizer else None
+    optimizer = build_optimizer(hf_model, job.optimizer, recipe_for(launch.spec), state, working_copies)
     if launch.start.checkpoint:
         optimizer_state = optimizer.state_dict() if launch.start.keeps_optimizer else {}
         load_checkpoint(launch.start.checkpoint, stored_tensors(hf_model), optimizer_state, job.model.strict_state_dict)
-    _wrap_blocks(hf_model, job.parallel, launch.precision)
 
     length = RunLength.of(job.batch, data.train.length, rows_per_step, state)
     peak_lr = _peak_lr(launch, data)
     _describe_start(launch, data)
+    workload = chooser.workload(chooser.known_shape, speed.choices) if chooser.known_shape else None
     metrics = MetricsLogger(
         model,
         job.logging,
         job.paths,
-        memory=MemoryMonitor(context, _workload(launch)),
+        optimizer=optimizer,
+        memory=MemoryMonitor(context, workload),
         stragglers=StragglerDetector(context, objective.stopwatch),
         first_step=state.step,
         total_steps=length.expected_steps,
@@ -132,6 +138,7 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         evaluator=evaluator,
         checkpointer=checkpointer,
         guard=DivergenceGuard(job.checkpoint.on_divergence, state, objective, dataloader, checkpointer, metrics),
+        speed=speed,
         state=state,
         length=length,
         settings=job.optimizer,
@@ -142,9 +149,13 @@ def build_trainer(job: TrainJob) -> Trainer | None:
 
 
 def build_optimizer(
-    model: PreTrainedModel, settings: OptimizerSettings, recipe: ModelRecipe, state: TrainState
+    model: PreTrainedModel,
+    settings: OptimizerSettings,
+    recipe: ModelRecipe,
+    state: TrainState,
+    working_copies: WorkingCopies | None = None,
 ) -> AdamW:
-    return AdamW(trained_parameters(model), settings, recipe.lr_multiplier, steps_taken=state.adam_step)
+    return AdamW(trained_parameters(model), settings, recipe.lr_multiplier, state.adam_step, working_copies)
 
 
 def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
@@ -205,7 +216,24 @@ def _print_data_report(launch: _Launch, data: RunData) -> None:
         logging.getLogger(console.STDOUT_LOGGER).info(format_report(report))
 
 
-def _build_model(launch: _Launch, hf_model: PreTrainedModel) -> ParallelModel:
+def _speed_chooser(launch: _Launch, hf_model: PreTrainedModel, data: RunData) -> SpeedChooser:
+    context = launch.context
+    capability = min(context.all_gather(torch.cuda.get_device_capability())) if context.on_gpu else None
+    check_speed_settings(launch.job.parallel, launch.precision, context.on_gpu, capability)
+    return SpeedChooser(
+        job=launch.job,
+        context=context,
+        start=launch.start,
+        layout=launch.layout,
+        precision=launch.precision,
+        offload=launch.offload,
+        model=hf_model,
+        known_shape=shape_of(launch.spec.config),
+        rows=data.train,
+    )
+
+
+def _build_model(launch: _Launch, hf_model: PreTrainedModel, keeps_weights: bool) -> ParallelModel:
     """With new or pretrained weights. Those of a checkpoint are loaded over them later."""
     context = launch.context
     if launch.precision == "bf16" and context.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -218,31 +246,11 @@ def _build_model(launch: _Launch, hf_model: PreTrainedModel) -> ParallelModel:
         seed=launch.job.seed,
         precision=launch.precision,
         offload=launch.offload,
+        keeps_weights=keeps_weights,
     )
     description = f"Model: {hf_model.config.model_type}, {count_parameters(hf_model):,} parameters, {launch.precision}"
     logger.info(f"{description}, offloaded" if launch.offload else description)
     return model
-
-
-def _build_objective(launch: _Launch, model: ParallelModel) -> NextTokenObjective:
-    parallel = launch.job.parallel
-    max_length = launch.job.batch.max_length
-    flash = uses_flash(parallel.flash, launch.context)
-    traits = probe(model, max_length, flash=flash, in_fp32=launch.precision == "fp32")
-    fixed_rows = launch.layout.batch_size if parallel.compile else None
-    collator = Collator(launch.context, traits.isolation, max_length, flash=flash, fixed_rows=fixed_rows)
-    return NextTokenObjective(model, traits, collator, compiled=parallel.compile and launch.context.on_gpu)
-
-
-def _wrap_blocks(hf_model: PreTrainedModel, parallel: ParallelSettings, precision: Precision) -> None:
-    """After the probe, whose trial passes would otherwise be compiled."""
-    for block in blocks_of(hf_model).values():
-        if precision == "fp32" and parallel.tp_size == 1:
-            apply_onednn(block)
-        if parallel.compile:
-            apply_compile(block)
-        if parallel.use_checkpoint:
-            apply_activation_checkpointing(block)
 
 
 def _peak_lr(launch: _Launch, data: RunData) -> float:
@@ -274,22 +282,6 @@ def _describe_start(launch: _Launch, data: RunData) -> None:
     if start.stored and not is_supervised:  # Otherwise the launcher has shown them.
         for change in changes_since(start.stored, launch.job):
             logger.info(f"Changed: {change}")
-
-
-def _workload(launch: _Launch) -> Workload | None:
-    shape = shape_of(launch.spec.config)
-    if not shape:
-        return None
-    return Workload(
-        shape=shape,
-        dims=launch.context.dims,
-        layout=launch.layout,
-        max_length=launch.job.batch.max_length,
-        parallel=launch.job.parallel,
-        precision=launch.precision,
-        offload=launch.offload,
-        on_gpu=launch.context.on_gpu,
-    )
 
 
 def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:

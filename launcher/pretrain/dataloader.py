@@ -6,8 +6,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-import torch
-
 from launcher.config.parallel import BatchLayout
 from launcher.config.training import DataSettings
 from launcher.data.cache.blocks import CacheError
@@ -31,7 +29,9 @@ class DataLoader:
             return
 
         steps_ahead = math.ceil(self.settings.dataloader_prefetch_factor / self.layout.grad_accum)
-        pool = ThreadPoolExecutor(self.settings.dataloader_num_workers, "dataloader", self._init_thread)
+        pool = ThreadPoolExecutor(
+            self.settings.dataloader_num_workers, "dataloader", self.collator.context.adopt_thread
+        )
         pending: deque[Future[list[MicroBatch]]] = deque()
         try:
             for start in starts:
@@ -56,8 +56,3 @@ class DataLoader:
         while self.mixture.length is None or row < self.mixture.length:
             yield row
             row = state.first_kept_row(row + self.layout.global_batch_size)
-
-    def _init_thread(self) -> None:
-        context = self.collator.context
-        if context.on_gpu:
-            torch.cuda.set_device(context.device)  # Or pinning memory would open a CUDA context on GPU 0.

@@ -25,6 +25,9 @@ def main(args: list[str]) -> int:
     """`args` are the trainer's flags, or a tool's name and its request as JSON. Returns the exit status."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # transformers imports torchao if it is there, which then warns of kernels that we do not use.
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in str(record.msg))
     if args and not args[0].startswith("-"):
         return reporting_errors(lambda: _run_tool(args))
     with retry.patiently():

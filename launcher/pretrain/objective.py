@@ -6,19 +6,22 @@ from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.tensor_parallel import all_reduce_grad, tp_share
 from launcher.pretrain.metrics.stragglers import Stopwatch
 from launcher.pretrain.model.attention import set_attention
+from launcher.pretrain.model.head import with_head_weight
 from launcher.pretrain.model.inputs import Collator, MicroBatch
-from launcher.pretrain.model.loss import LMHead, chunked_cross_entropy
+from launcher.pretrain.model.loss import LMHead, LossKernels, chunked_cross_entropy
 from launcher.pretrain.model.traits import ModelTraits
 
 
 class NextTokenObjective:
-    def __init__(self, model: ParallelModel, traits: ModelTraits, collator: Collator, compiled: bool = False) -> None:
-        """Switches the model to the attention that `traits` name. `compiled` is for the chunked loss's kernel."""
+    def __init__(
+        self, model: ParallelModel, traits: ModelTraits, collator: Collator, loss_kernels: LossKernels
+    ) -> None:
+        """Switches the model to the attention that `traits` name."""
         self.model = model
         self.context = model.context
         self.traits = traits
         self.collator = collator
-        self.compiled = compiled
+        self.loss_kernels = loss_kernels
         self.stopwatch = Stopwatch(self.context)
         """Times the loss: the one part of a step that waits for no other rank."""
         set_attention(model.hf_model, traits.attention)
@@ -36,16 +39,20 @@ class NextTokenObjective:
         target_indices = context.to_device(batch.target_indices)  # (targets,)
         targets = context.to_device(batch.targets)  # (targets,)
         hidden = hf_model.base_model(**self.collator.model_kwargs(batch))[0].flatten(0, 1)  # (positions, width)
-        weight = hf_model.get_output_embeddings().weight  # (vocab, width)
         if context.dims.tp > 1:
-            # Each rank scores a share of the targets, and so finds only a share of these two gradients.
+            # Each rank scores a share of the targets, and so finds only a share of this gradient, and of the head's.
             hidden = all_reduce_grad(hidden, context.tp_group)
-            weight = all_reduce_grad(weight, context.tp_group)
         if context.dims.tp > 1 or len(target_indices) < len(hidden):
             hidden = hidden.index_select(0, tp_share(target_indices, context))  # (own targets, width)
         own_targets = tp_share(targets, context).contiguous()
-        with self.stopwatch.timing(tokens=len(hidden)):
-            return chunked_cross_entropy(hidden, weight, own_targets, head, compiled=self.compiled)
+
+        def loss(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+            if context.dims.tp > 1:
+                weight = all_reduce_grad(weight, context.tp_group)  # (vocab, width)
+            with self.stopwatch.timing(tokens=len(hidden)):
+                return chunked_cross_entropy(hidden, weight, own_targets, head, self.loss_kernels)
+
+        return with_head_weight(hf_model.get_output_embeddings(), hidden, loss)
 
     def _loss_of_own_logits(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Every tensor-parallel rank differentiates the loss of all targets, so no gradient needs summing."""

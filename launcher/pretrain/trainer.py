@@ -28,6 +28,7 @@ from launcher.pretrain.optim.lr_schedule import LRSchedule
 from launcher.pretrain.optim.scaler import LossScaler
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.seeding import seed_generators
+from launcher.pretrain.speed.applying import SpeedControl
 from launcher.runs.manifest import SeenStep, TrainState
 from launcher.runs.metrics import StepSkipped, TrainingStarted
 
@@ -62,6 +63,7 @@ class Trainer:
     evaluator: Evaluator | None
     checkpointer: Checkpointer | None
     guard: DivergenceGuard
+    speed: SpeedControl
     state: TrainState
     length: RunLength
     settings: OptimizerSettings
@@ -69,6 +71,7 @@ class Trainer:
     eval_iters: int
     ignore_cuda_oom: bool
 
+    _has_stepped: bool = False
     _skipped_in_a_row: int = 0
     _evaluated_step: int | None = None
 
@@ -134,21 +137,28 @@ class Trainer:
 
     def _train_step(self, batches: list[MicroBatch], lr: float) -> Totals | SkippedStep:
         """One step, with what may go wrong in it."""
+        can_skip = self.ignore_cuda_oom and self.model.can_abandon_step
         while True:
+            # Once steps have worked, to skip one costs less than to go back to the last checkpoint.
+            leaner = self.speed.leaner(may_restart=not (can_skip and self._has_stepped))
             try:
                 totals = self.forward_backward_optimize(batches, lr).wait()
             except torch.OutOfMemoryError:
-                if not (self.ignore_cuda_oom and self.model.can_abandon_step):
+                if not (leaner or can_skip):
                     raise
-                break  # The traceback holds the step's tensors, until this block is left.
-            if math.isfinite(totals.squared_grad_norm):
+                totals = None  # The traceback holds the step's tensors, until this block is left.
+            if not totals:
+                if self.model.can_abandon_step:
+                    self.model.abandon_step()
+                if not leaner:
+                    return SkippedStep(out_of_memory=True, stop_requested=progress.stop_requested())
+                self.speed.fall_back(leaner)
+            elif math.isfinite(totals.squared_grad_norm):
                 return totals
             # If only fp16's gradients overflowed, the same rows go again at half the scale, so that none is lost.
-            if not (math.isfinite(totals.loss) and self.scaler.back_off()):
+            elif not (math.isfinite(totals.loss) and self.scaler.back_off()):
                 return SkippedStep(out_of_memory=False, stop_requested=totals.stop_requested, loss=totals.loss)
             progress.report(phase=progress.current_phase())
-        self.model.abandon_step()
-        return SkippedStep(out_of_memory=True, stop_requested=progress.stop_requested())
 
     def forward_backward_optimize(self, batches: list[MicroBatch], lr: float) -> PendingTotals:
         """The device's work in one step. Nothing here makes the host wait for a GPU."""
@@ -174,6 +184,7 @@ class Trainer:
             accumulator.add(batch, token_losses)
             if not is_last:
                 progress.report(phase=progress.current_phase())
+        self.model.reshard()
 
         totals = accumulator.all_reduce(local_squared_grad_norm(self.optimizer.parameters.values(), context))
         grad_norm = totals.squared_grad_norm.sqrt() / loss_scale
@@ -182,6 +193,7 @@ class Trainer:
         return totals
 
     def _count_step(self, report: StepReport, first_row: int) -> None:
+        self._has_stepped = True
         self.state.step += 1
         self.state.adam_step += 1
         self.state.tokens += report.totals.tokens

@@ -10,6 +10,7 @@ from launcher.config.settings import Settings
 METRICS = "metrics.jsonl"
 TRAINER_EVENTS = "trainer.jsonl"
 INSPECT = "inspect.txt"
+SPEED = "speed.json"
 FINAL = "final"
 
 

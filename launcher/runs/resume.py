@@ -292,6 +292,8 @@ def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
         before = stored.settings.get(key, value)
         if key == "restart_data" and not value:  # It applies once, so its absence is no change.
             continue
+        if value == "auto" and key in ("use_checkpoint", "compile"):  # The run keeps what it had.
+            continue
         if before != value and key not in COMPARED_BY_CONTENT and not JOB_SPECS[key].inert:
             changes.append(f"{key} {as_text(before) or 'unset'} -> {as_text(value) or 'unset'}")
     return changes

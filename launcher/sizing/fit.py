@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
+from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec
 from launcher.config.parallel import BatchLayout, ParallelDims
 from launcher.config.training import ParallelSettings
@@ -12,11 +13,14 @@ from launcher.errors import InputError
 from launcher.hardware.gpu_specs import GpuSpec
 from launcher.sizing.memory import Workload, estimate_memory
 from launcher.sizing.policy import resolve_offload, resolve_precision
-from launcher.sizing.shape import shape_of
+from launcher.sizing.shape import Shape, shape_of
+from launcher.sizing.speed import compiling_pays, leanest_choices, quickest_that_fit
 from launcher.storage import Record
 from launcher.units import GIB
 
 MOST_NODE_DOUBLINGS = 5
+USUAL_TFLOPS = 300
+"""Assumed of a GPU that is known only by its memory."""
 # Rough shares of speed lost, used only to put the suggestions in order. The first three count per doubling.
 COST_PER_DOUBLING = {"batch_size": 0.02, "tp_size": 0.12, "nnodes": 1.0}
 COST_PER_CHANGE = {"replicas": 0.05, "use_checkpoint": 0.25, "offload": 0.7}
@@ -52,18 +56,18 @@ class _Alternative:
 
 
 def workload_of(
-    model: ModelSpec,
-    parallel: ParallelSettings,
-    dims: ParallelDims,
-    layout: BatchLayout,
-    max_length: int,
-    gpu: GpuSpec | None,
+    model: ModelSpec, job: TrainJob, dims: ParallelDims, layout: BatchLayout, gpu: GpuSpec | None
 ) -> Workload | None:
-    """`gpu` is None for a CPU. None for a model whose shape is not known here."""
-    shape = shape_of(model.config)
+    """`gpu` is None for a CPU, where it assumes the leanest choices. None for a model whose shape is not known here."""
+    shape, parallel, max_length = shape_of(model.config), job.parallel, job.batch.max_length
     if not shape:
         return None
-    return Workload(
+    compiles = parallel.compile is True
+    if parallel.compile == "auto" and gpu:
+        tokens = job.batch.train_iters * layout.global_batch_size * max_length / dims.world_size
+        flops = None if job.batch.epochs else tokens * shape.flops_per_token(max_length)
+        compiles = parallel.float8 or compiling_pays(flops, (gpu.tflops or USUAL_TFLOPS) * 1e12, on_gpu=True)
+    work = Workload(
         shape=shape,
         dims=dims,
         layout=layout,
@@ -71,8 +75,16 @@ def workload_of(
         parallel=parallel,
         precision=resolve_precision(parallel, model, on_gpu=gpu is not None),
         offload=resolve_offload(parallel, shape.parameters, dims, gpu.memory_bytes if gpu else None),
+        speed=leanest_choices(parallel, shape.layers, shape.vocabulary, gpu is not None, compiles),
         on_gpu=gpu is not None,
     )
+    return as_chosen(work, gpu) if gpu else work
+
+
+def as_chosen(work: Workload, gpu: GpuSpec) -> Workload:
+    """With the choices for speed that the trainer would make on this GPU."""
+    leanest = leanest_choices(work.parallel, work.shape.layers, work.shape.vocabulary, True, work.speed.compile)
+    return replace(work, speed=quickest_that_fit(replace(work, speed=leanest), gpu.memory_bytes))
 
 
 def fits(work: Workload, gpu: GpuSpec) -> bool:
@@ -95,7 +107,7 @@ def suggestions(work: Workload, gpu: GpuSpec, nnodes: int, limit: int = 3) -> li
             Suggestion(
                 flags=" ".join(f"--{key} {value}" for key, value in flags.items()),
                 changes=alternative.changes,
-                memory_gib=estimate_memory(alternative.work).total / GIB,
+                memory_gib=estimate_memory(as_chosen(alternative.work, gpu)).total / GIB,
                 offload=alternative.work.offload,
             )
         )
@@ -110,7 +122,7 @@ def _alternatives(work: Workload, gpu: GpuSpec, nnodes: int) -> Iterator[_Altern
         offload=work.offload,
         replicas=work.parallel.replicas,
         tp_size=work.parallel.tp_size,
-        use_checkpoint=work.parallel.use_checkpoint,
+        use_checkpoint=work.parallel.recomputation != "none",
     )
     before = asdict(now)
     for choice in _choices(now, work, ranks_per_node):
@@ -129,6 +141,7 @@ def _alternatives(work: Workload, gpu: GpuSpec, nnodes: int) -> Iterator[_Altern
             layout=BatchLayout(dims.dp, choice.batch_size, grad_accum),
             parallel=parallel,
             offload=resolve_offload(parallel, work.shape.parameters, dims, gpu.memory_bytes),
+            speed=leanest_choices(parallel, work.shape.layers, work.shape.vocabulary, True, work.speed.compile),
         )
         cost = sum(_cost_of_change(key, before[key], value) for key, value in changes.items())
         if changed.offload and "offload" not in changes:
@@ -136,13 +149,13 @@ def _alternatives(work: Workload, gpu: GpuSpec, nnodes: int) -> Iterator[_Altern
         yield _Alternative(cost, changes, changed)
 
 
+def tp_sizes_of(shape: Shape, ranks_per_node: int) -> list[int]:
+    sizes = range(1, ranks_per_node + 1)
+    return [tp for tp in sizes if ranks_per_node % tp == 0 and shape.kv_heads % tp == 0 and shape.ffn % tp == 0]
+
+
 def _choices(now: _Choice, work: Workload, ranks_per_node: int) -> Iterator[_Choice]:
-    rows, shape = work.layout.global_batch_size, work.shape
-    tp_sizes = [
-        tp
-        for tp in range(1, ranks_per_node + 1)
-        if ranks_per_node % tp == 0 and shape.kv_heads % tp == 0 and shape.ffn % tp == 0
-    ]
+    rows, tp_sizes = work.layout.global_batch_size, tp_sizes_of(work.shape, ranks_per_node)
     for batch_size, nnodes, offload, replicas, tp_size, use_checkpoint in itertools.product(
         [size for size in range(1, now.batch_size + 1) if rows % size == 0],
         [now.nnodes * 2**doublings for doublings in range(MOST_NODE_DOUBLINGS + 1)],

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from launcher.config.training import BatchSettings, CheckpointSettings, Precision
 from launcher.errors import InputError
 from launcher.hardware.gpu_specs import GpuSpec
+from launcher.runs.speed import SpeedChoices
+from launcher.sizing.fastest import fastest_flags
 from launcher.sizing.fit import Suggestion, fits, suggestions
 from launcher.sizing.memory import CHECKPOINT_BYTES, Workload, estimate_memory
 from launcher.storage import Record
@@ -51,6 +53,10 @@ class Forecast(Record):
     """The least and the most that the total may turn out to be."""
     fits: bool
     suggestions: list[Suggestion]
+    speed: SpeedChoices
+    """What the settings for speed would come to, if the rows are full."""
+    fastest: str | None
+    """The flags of the quickest layout that fits, at the same global batch."""
     host_memory_gib: float
     """Per node, for offload and async_save."""
     checkpoint_gib: float
@@ -116,6 +122,8 @@ def forecast(
         memory_range_gib=[size / GIB for size in memory.range],
         fits=does_fit,
         suggestions=[] if does_fit else suggestions(work, gpu, nnodes),
+        speed=work.speed,
+        fastest=fastest_flags(work, gpu, nnodes),
         host_memory_gib=work.host_bytes(saving.async_save) * ranks / nnodes / GIB,
         checkpoint_gib=checkpoint_bytes(work) / GIB,
         disk_gib=None if disk is None else disk / GIB,

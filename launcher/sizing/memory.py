@@ -1,10 +1,11 @@
 """The memory that one rank of the bundled trainer needs, counted tensor by tensor at each moment where it can peak."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from launcher.config.parallel import BatchLayout, ParallelDims
 from launcher.config.training import ParallelSettings, Precision
-from launcher.sizing.policy import FP32_BYTES, STATE_BYTES, defers_reduction, loss_chunk_tokens
+from launcher.runs.speed import SpeedChoices
+from launcher.sizing.policy import FP32_BYTES, STATE_BYTES, defers_reduction
 from launcher.sizing.shape import Shape
 from launcher.units import GIB
 
@@ -13,6 +14,8 @@ NCCL_BYTES = 1.2 * GIB
 FRAGMENTATION = 0.04
 CHECKPOINT_BYTES = 12
 """Per parameter: the fp32 weight and Adam's two moments."""
+PINNED_ROUNDING = 1.4
+"""torch rounds each piece of pinned memory up to a power of two."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Workload:
     precision: Precision
     """What the setting came to, as `offload` is."""
     offload: bool
+    speed: SpeedChoices
     on_gpu: bool = True
 
     @property
@@ -49,10 +53,15 @@ class Workload:
         """The parameters whose weight, gradient and moments a rank stores."""
         return (self.shape.layers * self.block_parameters + self.shape.outside_blocks) / self.dims.dp_shard
 
+    @property
+    def has_working_copies(self) -> bool:
+        """Whether a lone rank keeps its weights in 16 bits too, and so needs no FSDP."""
+        return self.speed.keeps_weights and self.dims.world_size == 1
+
     def host_bytes(self, async_save: bool) -> float:
         """The host memory that one rank needs besides."""
         offloaded = STATE_BYTES if self.offload else 0
-        staged = CHECKPOINT_BYTES if async_save else 0
+        staged = CHECKPOINT_BYTES * (PINNED_ROUNDING if self.on_gpu else 1) if async_save else 0
         return self.own_parameters * (offloaded + staged)
 
 
@@ -120,11 +129,9 @@ def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
 
     one_block = _block_activation_bytes(work)
     block_input = work.tokens * size * shape.width
-    saved: float
-    if work.parallel.use_checkpoint:
-        saved, recomputed = shape.layers * block_input, one_block
-    else:
-        saved, recomputed = shape.layers * one_block, 0.0
+    recomputing = work.speed.recomputed_blocks
+    saved = recomputing * block_input + (shape.layers - recomputing) * one_block
+    recomputed = one_block if recomputing == shape.layers else 0.0
     # The gradients of activations that pass through a block's backward pass.
     in_flight = work.tokens * size * (2 * shape.ffn / work.dims.tp + shape.width)
     # The last norm's input and output; and the scored hidden states, with their gradient.
@@ -161,13 +168,37 @@ def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
         gradients=block_gradients + size * shape.outside_blocks + fsdp.reducing_root,
         optimizer=optimizer,
     )
+    if work.dims.dp_shard > 1 and not shape.tied:
+        # Embedding and head are units of their own. Each is reduced as soon as it has its gradient.
+        whole = size * shape.embedding
+        released = 0 if work.speed.keeps_weights else whole
+        # With further micro-batches to come, kept weights outlast the backward pass too.
+        head_released = 0 if work.speed.keeps_weights and work.layout.grad_accum > 1 else whole
+        reducing = FP32_BYTES * shape.embedding
+        shard = 0 if earlier_gradients else reducing / work.dims.dp_shard
+
+        def without_head(moment: TensorBytes, more_gradients: float = 0) -> TensorBytes:
+            gradients = moment.gradients - head_gradient + shard + more_gradients
+            return replace(moment, weights=moment.weights - released - head_released, gradients=gradients)
+
+        in_loss = replace(in_loss, weights=in_loss.weights - released)
+        # The head's buffer is held until the next unit is reduced.
+        in_last_block = without_head(in_last_block, reducing)
+        in_first_block = without_head(in_first_block)
+        in_last_reduction = TensorBytes(own, block_gradients + 2 * shard + whole + reducing, optimizer)
+        return [in_loss, in_last_block], [in_first_block, in_last_reduction]
+    if work.has_working_copies:
+        # Nothing is reduced. But only the compiled optimizer reads gradients in 16 bits.
+        is_in_16_bits = work.speed.compile and work.layout.grad_accum == 1
+        gradients = own / 2 if is_in_16_bits else own + size * shape.embedding
+        in_last_reduction = TensorBytes(weights=own + fsdp.root, gradients=gradients, optimizer=optimizer)
     return [in_loss, in_last_block], [in_first_block, in_embedding, in_last_reduction]
 
 
 @dataclass(frozen=True)
 class _FsdpBytes:
     root: float = 0
-    """The weights outside the blocks, which stay gathered."""
+    """The weights that stay gathered: those outside the blocks, or with `keeps_weights` all."""
     gathered_blocks: float = 0
     """The block at work, and the one that is prefetched."""
     reducing_block: float = 0
@@ -180,16 +211,19 @@ def _fsdp_bytes(work: Workload) -> _FsdpBytes:
     is_mixed = work.precision != "fp32"
     if work.dims.world_size == 1 and not is_mixed and not work.offload:
         return _FsdpBytes()  # FSDP is not used.
+    kept_blocks = size * block * work.shape.layers if work.speed.keeps_weights else 0
+    if work.has_working_copies:
+        return _FsdpBytes(root=size * outside + kept_blocks)
     if work.dims.dp_shard == 1:
         return _FsdpBytes(
-            root=size * outside,
-            gathered_blocks=size * block,
+            root=size * outside + kept_blocks,
+            gathered_blocks=0 if kept_blocks else size * block,
             reducing_block=size * block,
             reducing_root=FP32_BYTES * outside if is_mixed else 0,
         )
     return _FsdpBytes(
-        root=size * outside,
-        gathered_blocks=2 * size * block,
+        root=size * outside + kept_blocks,
+        gathered_blocks=0 if kept_blocks else 2 * size * block,
         reducing_block=(size + FP32_BYTES) * block,
         reducing_root=FP32_BYTES * outside * (1 + 1 / work.dims.dp_shard),
     )
@@ -199,7 +233,8 @@ def _gradient_bytes(work: Workload, own: float) -> tuple[float, float]:
     """What earlier micro-batches left; and what there is once this one has passed all blocks."""
     if work.layout.grad_accum == 1:
         share_outside_blocks = work.shape.outside_blocks / work.dims.dp_shard / work.own_parameters
-        return 0, own * (1 - share_outside_blocks)
+        in_16_bits = 0.5 if work.has_working_copies else 1
+        return 0, own * (1 - share_outside_blocks) * in_16_bits
     if defers_reduction(work.shape.parameters, work.dims):
         unsharded = FP32_BYTES * work.own_parameters * work.dims.dp_shard
         return unsharded, unsharded
@@ -210,22 +245,25 @@ def _block_activation_bytes(work: Workload) -> float:
     """What one block keeps for its backward pass. Compilation fuses some of it away."""
     shape, size, tp = work.shape, work.element_bytes, work.dims.tp
     # A norm keeps its input in fp32, and its result before and after the weight.
-    norm = 2 * size if work.parallel.compile else FP32_BYTES + 2 * size
+    norm = 2 * size if work.speed.compile else FP32_BYTES + 2 * size
     # Attention keeps q, k, v and its output.
     attention = 4 * size * shape.query_width / tp
     if shape.qk_norm:
         attention += (shape.query_width + shape.kv_width) / tp * (FP32_BYTES + size)
     # The MLP keeps gate, activation, up and their product.
-    mlp = (3 if work.parallel.compile else 4) * size * shape.ffn / tp
+    mlp = (3 if work.speed.compile else 4) * size * shape.ffn / tp
     return work.tokens * (2 * norm * shape.width + attention + mlp)
 
 
 def _logit_bytes(work: Workload, scored_tokens: float) -> float:
     """Of one chunk of the loss."""
     shape, size = work.shape, work.element_bytes
-    logits = min(scored_tokens, loss_chunk_tokens(shape.vocabulary, work.on_gpu)) * shape.vocabulary
+    logits = min(scored_tokens, work.speed.loss_chunk) * shape.vocabulary
     if work.precision == "fp32":
         return FP32_BYTES * logits
-    in_softmax = (4 if work.parallel.compile else 8) * logits
+    in_softmax = (4 if work.speed.compile else 8) * logits
     in_head_gradient = size * logits + size * shape.embedding
+    # The head's gradient, which the caller counts, does not exist before the first chunk's softmax is over.
+    if scored_tokens <= work.speed.loss_chunk:
+        in_softmax -= FP32_BYTES * shape.embedding
     return max(in_softmax, in_head_gradient)

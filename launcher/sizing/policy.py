@@ -11,6 +11,8 @@ STATE_BYTES = 16
 # What the state must leave free for gathered weights, activations and CUDA itself.
 STATE_SHARE = 0.85
 UNREDUCED_GRADIENTS_BYTES = GIB
+GPU_CHUNK_UNIT = 1024
+"""Tokens. With other sizes, a product's last tiles leave most of the GPU idle."""
 
 
 def resolve_precision(parallel: ParallelSettings, model: ModelSpec, on_gpu: bool) -> Precision:
@@ -33,6 +35,13 @@ def defers_reduction(parameters: int, dims: ParallelDims) -> bool:
     return dims.dp_shard > 1 and FP32_BYTES * parameters <= UNREDUCED_GRADIENTS_BYTES
 
 
-def loss_chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
+def usual_loss_chunk(vocabulary: int, on_gpu: bool) -> int:
     """Tokens whose logits exist at one time. A CPU wants them in its cache; a GPU wants few, large products."""
-    return max(1024, 2**28 // vocabulary) if on_gpu else max(256, 2**24 // vocabulary)
+    if not on_gpu:
+        return max(256, 2**24 // vocabulary)
+    return max(1, 2**28 // vocabulary // GPU_CHUNK_UNIT) * GPU_CHUNK_UNIT
+
+
+def can_keep_weights(dims: ParallelDims, precision: Precision, offload: bool) -> bool:
+    """A lone rank in fp32 computes with the weights that it stores, and has nothing else to keep."""
+    return not offload and (dims.world_size > 1 or precision != "fp32")

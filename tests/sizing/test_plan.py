@@ -66,6 +66,7 @@ def test_sharding_saves_what_torchtitan_reports_for_llama_8b(plan):
         "--batch_size=2",
         "--max_length=8192",
         "--offload=0",
+        "--gpu=1",  # Which leaves no room to spend on speed.
     ]
     few, many = (plan(*flags, f"--nnodes={nodes}")["memory_gib"]["total"] for nodes in (1, 16))
     assert few - many == pytest.approx(15.2, rel=0.1)
@@ -84,6 +85,28 @@ def test_each_suggestion_fits_when_pasted_and_keeps_the_global_batch(plan, fm, f
     shown = fm("plan", "--config=8b", *flags)
     assert shown.status == 1
     assert before["suggestions"][0]["flags"] in shown.out
+
+
+@pytest.mark.parametrize("flags", [["--nnodes=8", "--grad_accum=8"], ["--gpu=24", "--offload=0", "--use_checkpoint=0"]])
+def test_the_fastest_layout_fits_when_pasted_and_is_then_still_the_fastest(plan, flags):
+    before = plan("--config=8b", *flags)
+    after = plan("--config=8b", *flags, *before["fastest"].split())
+    assert (after["fits"], after["global_batch_size"]) == (True, before["global_batch_size"])
+    assert before["fastest"].startswith(after["fastest"])
+
+
+def test_the_fastest_layout_spares_traffic_where_memory_allows(plan):
+    small = plan("--model_config", model_file("small"), "--n_gpus=1", "--grad_accum=8")
+    assert "--tp_size 1 --replicas 1 --batch_size 8 --grad_accum 1 " in small["fastest"]
+    assert "--replicas 1 " not in plan("--config=8b", "--nnodes=128")["fastest"]
+    assert plan("--config=8b", "--gpu=1")["fastest"] is None
+
+
+def test_auto_recomputes_no_more_blocks_than_it_must(plan):
+    counts = [plan("--config=8b", f"--batch_size={rows}")["speed"]["recomputed_blocks"] for rows in (1, 4, 8, 64)]
+    assert 0 == counts[0] < counts[1] < counts[2] < counts[3] == 32
+    assert not plan("--config=8b", "--batch_size=4", "--use_checkpoint=none")["fits"]
+    assert plan("--config=8b", "--batch_size=4")["fits"]
 
 
 def test_costs(plan):

@@ -20,10 +20,10 @@ from launcher.pretrain import build
 from launcher.pretrain.distributed import context
 from launcher.pretrain.distributed.shards import local_shard
 from launcher.pretrain.metrics import mfu
-from launcher.pretrain.model import loss, onednn
+from launcher.pretrain.model import loss
 from launcher.pretrain.model.traits import Isolation, ModelTraits
+from launcher.pretrain.speed import choosing, kernels
 from launcher.sizing.memory import estimate_memory
-from launcher.sizing.policy import loss_chunk_tokens
 from tests.support.files import write
 
 
@@ -36,17 +36,20 @@ class StorageTracker(MemTracker):
     _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
 
 
-def tracked_and_estimated_bytes(ranks, fake, settings):
+def tracked_and_estimated_bytes(ranks, fake, settings, memory_gib):
     """Call it in a process that has no process group."""
     # With its opening and end tokens, this document fills a row.
     data = {"data": str(write("one-row.txt", "x" * (settings["max_length"] - 1))), "tokenizer_path": "bytes"}
     # Only another thread is outside the fake mode, and so reads rows with values.
-    job = TrainJob.from_values(settings | data | {"save": False, "dataloader_num_workers": 1})
+    usual = {"save": False, "dataloader_num_workers": 1, "matmul_library": "torch"}
+    if fake:
+        usual["loss_chunk"] = 2048  # As on a GPU.
+    job = TrainJob.from_values(usual | settings | data)
     os.environ["WORLD_SIZE"] = str(ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
     mode = FakeTensorMode(allow_non_fake_inputs=True) if fake else contextlib.nullcontext()
-    with _without_what_needs_values(fake), mode:
+    with _without_what_needs_values(memory_gib), mode:
         trainer = build.build_trainer(job)
         with contextlib.closing(trainer.dataloader.steps(trainer.state)) as steps:
             batches = next(steps)
@@ -74,7 +77,7 @@ def _on_real_tensors(function):
 
 
 @contextlib.contextmanager
-def _without_what_needs_values(fake):
+def _without_what_needs_values(memory_gib):
     """Neither fake tensors nor fake collectives give any."""
 
     def traits(model, *_, **__):
@@ -87,8 +90,7 @@ def _without_what_needs_values(fake):
         patch.object(context, "new_control_group", lambda _: None),
         patch.object(context.DistributedContext, "all_gather", lambda _, value, group=None: [value]),
         patch.object(mfu, "peak_flops", lambda _: 1.0),
-        # As on any machine but AMD's, and for fake tensors as on a GPU.
-        patch.object(onednn, "prefers_onednn", lambda: False),
-        patch.object(loss, "loss_chunk_tokens", lambda vocabulary, _: loss_chunk_tokens(vocabulary, on_gpu=fake)),
+        patch.object(kernels, "problem_of", lambda *_: None),
+        patch.object(choosing.SpeedChooser, "_own_memory", lambda _: memory_gib * 2**30),
     ):
         yield

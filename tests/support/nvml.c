@@ -37,6 +37,11 @@ int nvmlDeviceGetMemoryInfo(void *handle, Memory *memory) {
     memory->free = memory->total - memory->used;
     return setting("FAKE_MEMORY", OK);
 }
+int nvmlDeviceGetCudaComputeCapability(void *handle, int *major, int *minor) {
+    *major = setting("FAKE_CAPABILITY", 80) / 10;
+    *minor = setting("FAKE_CAPABILITY", 80) % 10;
+    return OK;
+}
 int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
     *current = *pending = 1;
     return number(handle) == setting("FAKE_MIG", -1) ? OK : NOT_SUPPORTED;

@@ -47,7 +47,7 @@ class CheckpointWriter:
         self.on_commit = on_commit
         # A group of its own: a save in the background on the trainer's would mix up their collectives.
         self._group = new_control_group(context.dims)
-        self._thread = ThreadPoolExecutor(1, "save")
+        self._thread = ThreadPoolExecutor(1, "save", context.adopt_thread)
         self._pending: Future[None] | None = None
         self._host_copies: dict[str, Tensor] = {}
 
@@ -75,9 +75,12 @@ class CheckpointWriter:
         """Training stalls only for this. The memory is kept, which makes later copies quicker."""
         for key, tensor in tensors.items():
             if key in self._host_copies:
-                local_shard(self._host_copies[key]).copy_(local_shard(tensor))
+                local_shard(self._host_copies[key]).copy_(local_shard(tensor), non_blocking=True)
             else:
-                self._host_copies[key] = tensor.to("cpu", copy=True)
+                # A copy from a GPU that does not block is made in pinned memory, to which it is several times quicker.
+                self._host_copies[key] = tensor.to("cpu", copy=True, non_blocking=True)
+        if self.context.on_gpu:
+            torch.cuda.current_stream().synchronize()
         return self._host_copies
 
     def _write(self, tensors: dict[str, Tensor], manifest: CheckpointManifest) -> None:

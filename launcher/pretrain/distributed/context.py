@@ -75,6 +75,11 @@ class DistributedContext:
             return self.mesh["dp_replicate", "dp_shard"]
         return self.mesh["dp_shard"]
 
+    def adopt_thread(self) -> None:
+        """A new thread calls this first. Otherwise its first use of CUDA would open a context on GPU 0."""
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+
     def to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=True)
 
@@ -82,9 +87,17 @@ class DistributedContext:
         """As float64, which holds them exactly. The host does not wait for the copy."""
         return self.to_device(torch.tensor(counts, dtype=torch.float64, pin_memory=self.on_gpu))
 
-    def to_host(self, vector: Tensor) -> list[float]:
-        """Where the host waits for the GPU, and so for every collective that is queued on it."""
-        return vector.tolist()
+    def to_host(self, vector: Tensor) -> Callable[[], list[float]]:
+        """Starts a copy, and returns what waits for it: for all that the GPU was given before, and no more."""
+        copy = vector.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if self.on_gpu else None
+
+        def wait() -> list[float]:
+            if copied:
+                copied.synchronize()
+            return copy.tolist()
+
+        return wait
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over all ranks, in place."""

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.model.structure import trained_parameters
 from launcher.sizing.policy import defers_reduction
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 class RootModule(nn.Module):
-    """FSDP's root. It owns the parameters outside the blocks: the embedding, the last norm and the head.
+    """FSDP's root. It owns the last norm, and the embedding and the head unless they are units of their own.
 
     FSDP gathers those only for a call of the root. The chunked loss uses the head's matrix without calling the
     model, so the root cannot be the model itself: it runs any function of the model.
@@ -33,10 +34,13 @@ class RootModule(nn.Module):
 
 @dataclass(frozen=True)
 class ParallelModel:
-    """Hides whether FSDP is in use. It is not for one rank in fp32 without offload, nor in the tools."""
+    """Hides whether FSDP is in use. It is not for one rank in fp32 or with working copies, nor in the tools."""
 
     root: RootModule
     context: DistributedContext
+    keeps_weights: bool = False
+    """Whether the weights that it computes with stay in memory all through a step."""
+    working_copies: WorkingCopies | None = None
 
     @property
     def hf_model(self) -> PreTrainedModel:
@@ -45,17 +49,27 @@ class ParallelModel:
 
     def run(self, compute: Callable[[], T]) -> T:
         """A forward pass. The tensors that `compute` returns can be differentiated."""
+        if self.working_copies:
+            self.working_copies.swap_in()
         return cast(T, self.root(compute))
 
     def reshard(self) -> None:
-        """Needed after a forward pass with no backward pass, which leaves the root's parameters gathered."""
-        if isinstance(self.root, FSDPModule):
-            self.root.reshard()
+        """After the last pass, forward or backward: gives the model back the parameters that are stored and trained."""
+        if self.working_copies:
+            self.working_copies.swap_out()
+        for unit in self._fsdp_units:
+            unit.reshard()
+
+    @functools.cached_property
+    def _fsdp_units(self) -> list[FSDPModule]:
+        return [module for module in self.root.modules() if isinstance(module, FSDPModule)]
 
     def set_gradient_sync(self, is_last_micro_batch: bool) -> None:
-        """Puts off, until a step's last micro-batch, whichever reduction of the gradients memory allows."""
+        """Puts off, until a step's last micro-batch, whichever reduction and resharding memory allows."""
         if not isinstance(self.root, FSDPModule):
             return
+        if self.keeps_weights:
+            self.root.set_reshard_after_backward(is_last_micro_batch)
         if defers_reduction(self._trained_parameter_count, self.context.dims):
             self.root.set_requires_gradient_sync(is_last_micro_batch)
         elif self.context.dims.dp_replicate > 1:
@@ -75,3 +89,4 @@ class ParallelModel:
     def abandon_step(self) -> None:
         if isinstance(self.root, FSDPModule):
             self.root.reset_iter_state()
+        self.reshard()

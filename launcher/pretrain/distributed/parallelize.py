@@ -12,12 +12,15 @@ from launcher.config.training import Precision
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
 from launcher.pretrain.distributed.tensor_parallel import apply_tensor_parallel, tensor_parallel_plan
+from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.model.build import cast_constants
+from launcher.pretrain.model.head import SeparateHead, is_plain_head
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.structure import DTYPES, blocks_of
 from launcher.pretrain.model.tensor_files import LazyWeights
 from launcher.pretrain.model.tying import tied_names
 from launcher.pretrain.seeding import seed_generators
+from launcher.sizing.shape import FAMILIES
 
 
 @torch.no_grad()
@@ -30,6 +33,7 @@ def parallelize(
     seed: int,
     precision: Precision,
     offload: bool,
+    keeps_weights: bool = False,
 ) -> ParallelModel:
     """Takes a model whose matrices are on the meta device. What `pretrained` lacks is initialised by `recipe`.
 
@@ -37,7 +41,7 @@ def parallelize(
     on the number of ranks.
     """
     tp_plan = tensor_parallel_plan(model.config, context.dims.tp)
-    uses_fsdp = context.world_size > 1 or precision != "fp32" or offload
+    uses_fsdp = context.world_size > 1 or offload or (precision != "fp32" and not keeps_weights)
 
     def materialize(prefix: str, modules: dict[str, nn.Module]) -> None:
         tensors = _allocate(modules, context.device)
@@ -57,15 +61,22 @@ def parallelize(
         materialize(prefix, modules)
         apply_tensor_parallel(modules, tp_plan, context)
         if uses_fsdp:
-            _apply_fsdp(block, context, precision, offload)
+            _apply_fsdp(block, context, precision, offload, keeps_weights)
         progress.report(phase=progress.STARTING)
 
     root = RootModule(model)
     materialize("", outside_blocks)
+    if _has_separable_ends(model) and context.dims.dp_shard > 1:
+        # The head's gradient is then reduced while the blocks work, and neither matrix is whole meanwhile.
+        head = model.get_output_embeddings()
+        head.__class__ = SeparateHead
+        _apply_fsdp(model.get_input_embeddings(), context, precision, offload, keeps_weights)
+        _apply_fsdp(head, context, precision, offload, stays_gathered=True)
     if uses_fsdp:
-        _apply_fsdp(root, context, precision, offload)
+        _apply_fsdp(root, context, precision, offload, stays_gathered=True)
     progress.report(phase=progress.STARTING)
-    return ParallelModel(root, context)
+    working_copies = WorkingCopies(model, DTYPES[precision]) if precision != "fp32" and not uses_fsdp else None
+    return ParallelModel(root, context, keeps_weights, working_copies)
 
 
 def _separable_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -76,6 +87,13 @@ def _separable_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
         for prefix, block in blocks_of(model).items()
         if not any(name.startswith(f"{prefix}.") for name in tied)
     }
+
+
+def _has_separable_ends(model: PreTrainedModel) -> bool:
+    """Whether embedding and head can be FSDP units. A model of an unknown family may read their matrices elsewhere."""
+    if model.config.model_type not in FAMILIES or model.is_custom_code():
+        return False
+    return not tied_names(model) and is_plain_head(model.get_output_embeddings())
 
 
 def _allocate(modules: dict[str, nn.Module], device: torch.device) -> dict[str, Tensor]:
@@ -96,10 +114,14 @@ def _allocate(modules: dict[str, nn.Module], device: torch.device) -> dict[str, 
     return tensors
 
 
-def _apply_fsdp(module: nn.Module, context: DistributedContext, precision: Precision, offload: bool) -> None:
+def _apply_fsdp(
+    module: nn.Module, context: DistributedContext, precision: Precision, offload: bool, stays_gathered: bool
+) -> None:
+    """`stays_gathered` is from its forward pass to its backward pass."""
     fully_shard(
         module,
         mesh=context.dp_mesh,
+        reshard_after_forward=not stays_gathered,
         mp_policy=MixedPrecisionPolicy(DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(pin_memory=context.on_gpu) if offload else OffloadPolicy(),
     )

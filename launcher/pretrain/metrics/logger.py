@@ -17,7 +17,7 @@ from launcher.pretrain.metrics.parameter_stats import parameter_table
 from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.metrics.tensorboard import TensorBoardWriter
 from launcher.pretrain.metrics.totals import Totals
-from launcher.pretrain.model.structure import trained_parameters
+from launcher.pretrain.optim.adamw import AdamW
 from launcher.retry import StorageError
 from launcher.runs.append_log import AppendLog
 from launcher.runs.lease import Claim, Fence
@@ -71,6 +71,7 @@ class MetricsLogger:
         settings: LoggingSettings,
         paths: JobPaths,
         *,
+        optimizer: AdamW,
         memory: MemoryMonitor,
         stragglers: StragglerDetector,
         first_step: int,
@@ -83,7 +84,7 @@ class MetricsLogger:
         self.stragglers = stragglers
         self.first_step = first_step
         self.total_steps = total_steps
-        self._parameters = trained_parameters(model.hf_model)
+        self._optimizer = optimizer
         self._bar = ProgressBar()
         self._mfu_meter: MfuMeter | None = None
         self._tensorboard: TensorBoardWriter | None = None
@@ -141,7 +142,7 @@ class MetricsLogger:
         """The table of their statistics, unless inspect_iters turns it off."""
         if not self.settings.inspect_iters:
             return
-        table = parameter_table(self._parameters, self.context, step)
+        table = parameter_table(self._optimizer, self.context, step)
         if self.context.is_main:
             self._write(self._inspect_log, f"{table}\n".encode())
         if self.settings.print_inspect:

@@ -1,6 +1,5 @@
 """Model FLOPs utilisation: the arithmetic that the model needs, as a share of what the devices could do."""
 
-import time
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +9,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from launcher.hardware.gpu_specs import recognise_gpu
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.metrics.totals import Totals
-from launcher.pretrain.model.onednn import onednn_linear, suits_onednn
 from launcher.pretrain.model.structure import layer_values
+from launcher.pretrain.speed.timing import time_products
 from launcher.sizing.shape import training_flops
-
-TIMED_PRODUCTS = 4
 
 
 @dataclass(frozen=True)
@@ -55,17 +52,5 @@ def _attention_width(config: PreTrainedConfig) -> int:
 
 def peak_flops(device: torch.device) -> float:
     """The maker's figure for a GPU that is known; otherwise the best of a few matrix products."""
-    if device.type == "cuda":
-        card = recognise_gpu(torch.cuda.get_device_name(device))
-        if card and card.tflops:
-            return card.tflops * 1e12
-        matrix = torch.ones(4096, 4096, device=device, dtype=torch.float16)
-    else:
-        matrix = torch.ones(512, 512, device=device)
-    linear = onednn_linear if suits_onednn(matrix) else torch.nn.functional.linear
-    times = []
-    for _ in range(TIMED_PRODUCTS):
-        began = time.perf_counter()
-        linear(matrix, matrix)[0, 0].item()  # Reading a number waits for the GPU.
-        times.append(time.perf_counter() - began)
-    return 2 * len(matrix) ** 3 / min(times)
+    card = recognise_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return card.tflops * 1e12 if card and card.tflops else max(time_products(device, rounds=2).values())

@@ -9,14 +9,18 @@ from launcher.config.parallel import ParallelDims
 from launcher.console import columns
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.shards import count_copies, local_shard
+from launcher.pretrain.optim.adamw import AdamW
 
 HEADINGS = ("name", "shape", "max", "min", "std", "mean", "grad_std", "grad_mean")
 
 
 @torch.no_grad()
-def parameter_table(parameters: dict[str, nn.Parameter], context: DistributedContext, step: int) -> str:
+def parameter_table(optimizer: AdamW, context: DistributedContext, step: int) -> str:
     """Of the whole parameters, however they are sharded. Every rank calls this."""
-    own = torch.stack([_shard_statistics(parameter, context.dims) for parameter in parameters.values()])
+    parameters = optimizer.parameters
+    own = torch.stack(
+        [_shard_statistics(one, optimizer.applied_gradient(name), context.dims) for name, one in parameters.items()]
+    )
     by_rank = torch.stack(context.all_gather(own.cpu())).double()  # (ranks, parameters, 6)
     minima = by_rank[:, :, 0].amin(0).tolist()
     maxima = by_rank[:, :, 1].amax(0).tolist()
@@ -32,10 +36,10 @@ def parameter_table(parameters: dict[str, nn.Parameter], context: DistributedCon
     return columns(table, indent=f"inspect {step}  ")
 
 
-def _shard_statistics(parameter: nn.Parameter, dims: ParallelDims) -> Tensor:
+def _shard_statistics(parameter: nn.Parameter, grad: Tensor | None, dims: ParallelDims) -> Tensor:
     """(6,): the shard's min and max, and its part of the mean and mean square of the weight and of the gradient."""
     weight = local_shard(parameter).flatten()
-    grad = weight[:0] if parameter.grad is None else local_shard(parameter.grad).flatten()
+    grad = weight[:0] if grad is None else grad.flatten()
     # A small parameter leaves some ranks an empty shard.
     extremes = torch.stack(torch.aminmax(weight)) if len(weight) else weight.new_tensor([math.inf, -math.inf])
     sums = torch.stack([weight.sum(), weight @ weight, grad.sum(), grad @ grad])

@@ -1,6 +1,7 @@
 """What a step or an evaluation adds up over its micro-batches and over all ranks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -59,6 +60,8 @@ class PendingTotals:
     tasks: list[str]
     vector: Tensor
     """(2 * tasks + 5,), in the order in which `wait` takes it apart."""
+    read_vector: Callable[[], list[float]]
+    """It does not wait for the optimizer, so the host prepares the next step meanwhile."""
     own_error: CacheError | None
 
     @property
@@ -72,7 +75,7 @@ class PendingTotals:
 
     def wait(self) -> Totals:
         """Raises CacheError on all ranks if any could not read its rows."""
-        *by_task, tokens, attention_pairs, stop_votes, errors, squared_grad_norm = self.context.to_host(self.vector)
+        *by_task, tokens, attention_pairs, stop_votes, errors, squared_grad_norm = self.read_vector()
         if errors:
             raise next(error for error in self.context.all_gather(self.own_error) if error)
         return Totals(
@@ -115,4 +118,5 @@ class Accumulator:
         votes = [progress.stop_requested(), self._error is not None]
         counts = self.context.counts_to_device([self._tokens, self._attention_pairs, *votes])
         vector = torch.cat([self._by_task.flatten(), counts, squared_grad_norm.reshape(1)])
-        return PendingTotals(self.context, self.tasks, self.context.all_reduce(vector), self._error)
+        self.context.all_reduce(vector)
+        return PendingTotals(self.context, self.tasks, vector, self.context.to_host(vector), self._error)

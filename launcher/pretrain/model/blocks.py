@@ -6,17 +6,22 @@ Both replace the block's `forward`, which runs inside FSDP's hooks. torch's and 
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+Forward = Callable[..., Any]
 
-def apply_compile(block: nn.Module) -> None:
+
+def compiled(forward: Forward) -> Forward:
     """The blocks share their code and their shapes, so only the first is really compiled."""
-    block.forward = torch.compile(block.forward, dynamic=False)
+    # With torch's usual generator, dropout drops what it would without `compile`.
+    return torch.compile(forward, dynamic=False, options={"fallback_random": True})
 
 
 def apply_activation_checkpointing(block: nn.Module) -> None:
-    """Apply it after `apply_compile`, so that the recomputation runs the compiled code too."""
+    """Apply it after compiling, so that the recomputation runs the compiled code too."""
     block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)

@@ -1,7 +1,7 @@
 """From rows of tokens to the tensors that a model takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,15 +12,13 @@ from launcher.data.cache.blocks import CacheError
 from launcher.data.sampling.mixture import IGNORED, Batch
 from launcher.data.sampling.shuffle import positions_within
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.pretrain.model.attention import Documents
+from launcher.pretrain.model.attention import AttentionKernels, Documents
 from launcher.pretrain.model.traits import Isolation
 
 PAD_TO_MULTIPLE_OF = 32
 """Tokens. Fewer shapes mean fewer kernels to choose or build."""
 FIRST_ORDINARY_ID = 3
 """Lower ids are often special, such as padding."""
-OLDEST_FLASH_GPU = (8, 0)
-"""Ampere's compute capability."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,7 @@ class Collator:
     context: DistributedContext
     isolation: Isolation
     max_length: int
-    flash: bool
-    """Whether attention may use the flash kernel."""
+    kernels: AttentionKernels = AttentionKernels()  # noqa: RUF009 (it is frozen)
     fixed_rows: int | None = None
     """Pads every batch to this many full rows, so that compiled code sees one shape."""
 
@@ -113,18 +110,15 @@ class Collator:
         return np.cumsum([0, *document_lengths, *padding_lengths]).astype(np.int32)
 
     def _documents(self, batch: MicroBatch) -> Documents:
-        flash_cu_seqlens = self.context.to_device(batch.cu_seqlens) if self.flash else None
+        on_device = self.context.to_device(batch.cu_seqlens) if self.context.on_gpu else batch.cu_seqlens.clone()
         if self.fixed_rows:
             # The number of documents is all that varies, and must not cause another compilation.
             torch._dynamo.maybe_mark_dynamic(batch.cu_seqlens, 0)
-            if flash_cu_seqlens is not None:
-                torch._dynamo.maybe_mark_dynamic(flash_cu_seqlens, 0)
-        return Documents(batch.cu_seqlens, flash_cu_seqlens, self.max_length)
+            torch._dynamo.maybe_mark_dynamic(on_device, 0)
+        has_full_rows = (len(batch.cu_seqlens) - 1) * self.max_length == batch.input_ids.numel()
+        kernels = self.kernels if has_full_rows else replace(self.kernels, full_rows=False)
+        return Documents(batch.cu_seqlens, on_device, self.max_length, kernels)
 
     def _host_tensor(self, array: NDArray[np.integer]) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self.context.on_gpu else tensor
-
-
-def uses_flash(flash_setting: str, context: DistributedContext) -> bool:
-    return flash_setting != "none" and context.on_gpu and torch.cuda.get_device_capability() >= OLDEST_FLASH_GPU

@@ -12,11 +12,25 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from launcher.pretrain.model.onednn import onednn_linear, onednn_weight_grad, suits_onednn
-from launcher.sizing.policy import loss_chunk_tokens
+from launcher.pretrain.model.onednn import onednn_linear, onednn_weight_grad
 
-ChunkKernel = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
-"""From logits (tokens, vocab), targets (tokens,) and a soft cap, to the losses (tokens,) and the logits' gradient."""
+ChunkKernel = Callable[[Tensor, Tensor, float | None, int], tuple[Tensor, Tensor]]
+"""From logits (tokens, columns), targets (tokens,), a soft cap and the vocabulary's size, to the losses (tokens,) and
+the logits' gradient. The columns past the vocabulary are padding."""
+ALIGNED_VOCABULARY = 64
+"""A GPU's quickest products need sizes that are multiples of this."""
+
+
+@dataclass(frozen=True)
+class LossKernels:
+    """How the loss is computed. With only `chunk_tokens`, it is by torch's ordinary operators."""
+
+    chunk_tokens: int
+    onednn: bool = False
+    compiled: bool = False
+    pads_vocabulary: bool = False
+    sums_in_product: bool = False
+    """A product of 16-bit matrices adds to the fp32 gradient itself. Only CUDA has such a kernel."""
 
 
 @dataclass(frozen=True)
@@ -46,20 +60,18 @@ def chunked_cross_entropy(
     weight: Tensor,  # (vocab, width)
     targets: Tensor,  # (tokens,)
     head: LMHead,
-    compiled: bool = False,
+    kernels: LossKernels,
 ) -> tuple[Tensor, Tensor]:
     """The sum of the losses, which can be differentiated once; and each token's own, (tokens,), which cannot."""
     hidden = hidden.to(weight.dtype)  # Mamba keeps it in fp32 up to the head.
     if head.scale != 1:
         hidden = hidden * head.scale
     needs_grad = torch.is_grad_enabled()
-    # Compiling a second kernel would take longer than most evaluations.
-    kernel = _compiled_losses_and_grads if compiled and needs_grad else losses_and_grads
-    total, losses = _ChunkedCrossEntropy.apply(hidden, weight, targets, head.softcap, kernel, needs_grad)  # type: ignore[no-untyped-call]
+    total, losses = _ChunkedCrossEntropy.apply(hidden, weight, targets, head.softcap, kernels, needs_grad)  # type: ignore[no-untyped-call]
     return total, losses
 
 
-def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None, vocabulary: int) -> tuple[Tensor, Tensor]:
     """A ChunkKernel that spares memory: in fp32 the gradient overwrites `logits`."""
     dtype = logits.dtype
     targets = targets.unsqueeze(1)  # (tokens, 1)
@@ -67,6 +79,7 @@ def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> 
     if softcap:
         tanh = torch.tanh(logits.float() / softcap)
         logits = tanh * softcap
+    logits[:, vocabulary:] = -torch.inf
     below_best = logits.amax(1, keepdim=True).float() - logits.gather(1, targets).float()  # (tokens, 1)
     if logits.dtype == torch.float32:
         probs = torch.softmax(logits, 1, out=logits)  # (tokens, vocab)
@@ -81,7 +94,9 @@ def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> 
     return losses.squeeze(1), grad_logits.to(dtype)
 
 
-def fusable_losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+def fusable_losses_and_grads(
+    logits: Tensor, targets: Tensor, softcap: float | None, vocabulary: int
+) -> tuple[Tensor, Tensor]:
     """A ChunkKernel with no in-place steps, which the compiler turns into one GPU kernel."""
     targets = targets.unsqueeze(1)  # (tokens, 1)
     capped = logits.float()
@@ -89,9 +104,11 @@ def fusable_losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | N
     if softcap:
         tanh = torch.tanh(capped / softcap)
         capped = tanh * softcap
-    log_probs = torch.log_softmax(capped, 1)  # (tokens, vocab)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets  # (tokens, vocab)
-    grad_logits = log_probs.exp() - is_target.float()
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    if vocabulary < logits.shape[1]:
+        capped = capped.masked_fill(columns >= vocabulary, -torch.inf)
+    log_probs = torch.log_softmax(capped, 1)  # (tokens, columns)
+    grad_logits = log_probs.exp() - (columns == targets).float()
     if tanh is not None:
         grad_logits = grad_logits * (1 - tanh**2)
     return -log_probs.gather(1, targets).squeeze(1), grad_logits.to(logits.dtype)
@@ -102,11 +119,28 @@ def _compiled_kernel() -> ChunkKernel:
     return torch.compile(fusable_losses_and_grads, dynamic=False)
 
 
-def _compiled_losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+def _compiled_losses_and_grads(
+    logits: Tensor, targets: Tensor, softcap: float | None, vocabulary: int
+) -> tuple[Tensor, Tensor]:
     # The last chunk has another length in every step.
     torch._dynamo.maybe_mark_dynamic(logits, 0)
     torch._dynamo.maybe_mark_dynamic(targets, 0)
-    return _compiled_kernel()(logits, targets, softcap)
+    return _compiled_kernel()(logits, targets, softcap, vocabulary)
+
+
+def _add_weight_grad(total: Tensor | None, grad_logits: Tensor, hidden: Tensor, kernels: LossKernels) -> Tensor:
+    """(tokens, columns) and (tokens, width) add to `total`, (columns, width) in fp32. The first chunk makes it."""
+    if kernels.onednn:
+        product = onednn_weight_grad(grad_logits, hidden)
+    elif kernels.sums_in_product and total is None:
+        product = torch.mm(grad_logits.T, hidden, out_dtype=torch.float32)
+    elif kernels.sums_in_product and total is not None:
+        return torch.addmm(total, grad_logits.T, hidden, out_dtype=torch.float32, out=total)
+    elif total is not None and hidden.dtype == torch.float32:
+        return total.addmm_(grad_logits.T, hidden)
+    else:
+        product = grad_logits.T @ hidden
+    return product.float() if total is None else total.add_(product)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -117,35 +151,33 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         softcap: float | None,
-        kernel: ChunkKernel,
+        kernels: LossKernels,
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
-        chunk_tokens = loss_chunk_tokens(len(weight), hidden.is_cuda)
-        uses_onednn = suits_onednn(weight)
-        linear = onednn_linear if uses_onednn else torch.nn.functional.linear
+        vocabulary = len(weight)
+        if kernels.pads_vocabulary and vocabulary % ALIGNED_VOCABULARY:
+            padding = weight.new_zeros(-vocabulary % ALIGNED_VOCABULARY, weight.shape[1])
+            weight = torch.cat([weight, padding])  # (columns, width)
+        # Compiling a second kernel would take longer than most evaluations.
+        kernel = _compiled_losses_and_grads if kernels.compiled and needs_grad else losses_and_grads
+        linear = onednn_linear if kernels.onednn else torch.nn.functional.linear
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)  # (tokens,)
-        if needs_grad:
-            grad_hidden = torch.empty_like(hidden)  # (tokens, width)
-            # (vocab, width), in fp32, and laid out in memory as the products that are added to it.
-            layout = weight.new_empty(weight.T.shape).T if uses_onednn else weight
-            grad_weight = torch.zeros_like(layout, dtype=torch.float32)
-            ctx.grads = grad_hidden, grad_weight
-            ctx.weight_dtype = weight.dtype
+        grad_hidden = torch.empty_like(hidden)  # (tokens, width)
+        grad_weight = None
 
-        for start in range(0, len(hidden), chunk_tokens):
-            chunk = slice(start, start + chunk_tokens)
-            logits = linear(hidden[chunk], weight)  # (chunk, vocab)
-            losses[chunk], grad_logits = kernel(logits, targets[chunk], softcap)
+        for start in range(0, len(hidden), kernels.chunk_tokens):
+            chunk = slice(start, start + kernels.chunk_tokens)
+            logits = linear(hidden[chunk], weight)  # (chunk, columns)
+            losses[chunk], grad_logits = kernel(logits, targets[chunk], softcap, vocabulary)
             del logits  # These two are the largest tensors of a step, so each goes as soon as it can.
             if needs_grad:
                 grad_hidden[chunk] = linear(grad_logits, weight.T)
-                if uses_onednn:
-                    grad_weight += onednn_weight_grad(grad_logits, hidden[chunk])
-                elif grad_logits.dtype == torch.float32:
-                    grad_weight.addmm_(grad_logits.T, hidden[chunk])
-                else:
-                    grad_weight += grad_logits.T @ hidden[chunk]
+                grad_weight = _add_weight_grad(grad_weight, grad_logits, hidden[chunk], kernels)
             del grad_logits
+        if needs_grad:
+            if grad_weight is None:  # This rank has no target.
+                grad_weight = torch.zeros_like(weight)
+            ctx.grads = grad_hidden, grad_weight[:vocabulary]
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
@@ -153,6 +185,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_total: Tensor, _grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.grads
         ctx.grads = None  # With no other owner, autograd takes them over without a copy.
-        grad_hidden = grad_hidden.mul_(grad_total)
-        grad_weight = grad_weight.mul_(grad_total).to(ctx.weight_dtype).contiguous()
-        return grad_hidden, grad_weight, None, None, None, None
+        # One pass scales it, casts it and lays it out as the weight is.
+        is_as_weight = grad_weight.dtype == grad_hidden.dtype and grad_weight.is_contiguous()
+        scaled = grad_weight if is_as_weight else grad_hidden.new_empty(grad_weight.shape)
+        torch.mul(grad_weight, grad_total, out=scaled)
+        return grad_hidden.mul_(grad_total), scaled, None, None, None, None

@@ -1,8 +1,5 @@
-"""fp32 matrix products on AMD CPUs, where torch's usual library, MKL, is 1.4 to 2 times slower than oneDNN."""
+"""fp32 matrix products by oneDNN, which on some CPUs is up to twice as fast as the library behind torch.mm."""
 
-import contextlib
-import functools
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -11,19 +8,6 @@ from torch import Tensor, nn
 
 def has_onednn() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-@functools.cache
-def prefers_onednn() -> bool:
-    """By the maker and not by a timing, so that a resumed run rounds as the unbroken one did."""
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as description:
-        is_amd = "AuthenticAMD" in description.read(200)
-        return is_amd and torch.backends.mkl.is_available() and has_onednn()
-    return False
-
-
-def suits_onednn(weight: Tensor) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32 and prefers_onednn()
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -73,9 +57,9 @@ class OneDnnLinear(nn.Linear):
 
 
 def apply_onednn(block: nn.Module) -> None:
-    """Makes the block's linear layers use oneDNN, if that suits this machine and their weights."""
+    """Makes the block's linear layers use oneDNN. They must compute in fp32, on a CPU."""
     for module in block.modules():
-        if type(module) is nn.Linear and suits_onednn(module.weight):
+        if type(module) is nn.Linear:
             # A new module in its place would lose its hooks, and FSDP would go on filling the old one. torch's own
             # fully_shard and parametrize change a module's class in the same way.
             module.__class__ = OneDnnLinear

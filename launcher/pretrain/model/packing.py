@@ -2,10 +2,12 @@
 
 import inspect
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from launcher.pretrain.model.attention import AttentionCall
 from launcher.pretrain.model.structure import layer_values
 from launcher.pretrain.model.traits import Isolation
 
@@ -37,8 +39,8 @@ def _layer_types(model: PreTrainedModel) -> set[str]:
 class AttentionCalls:
     """What a model asks of its attention. Ours would pass over a sink or a bias, and in 16 bits no logit shows that."""
 
-    windows: set[object] = field(default_factory=set)
-    """Of each call; None for one without."""
+    calls: list[AttentionCall] = field(default_factory=list)
+    """Each kind once."""
     asks_too_much: bool = False
 
     def listen(self) -> None:
@@ -51,12 +53,24 @@ class AttentionCalls:
         reads_window = model.is_custom_code() or hasattr(type(model.config.get_text_config()), "sliding_window")
         slides = reads_window and (not layer_types or "sliding_attention" in layer_types)
         windows = {size for size in layer_values(model.config, "sliding_window") if size and size < max_length}
-        return bool(self.windows) and not self.asks_too_much and (not slides or windows <= self.windows)
+        has_windows = windows <= {call.sliding_window for call in self.calls}
+        return bool(self.calls) and not self.asks_too_much and (not slides or has_windows)
 
     def _record(
-        self, _module: nn.Module, query: Tensor, _key: Tensor, value: Tensor, mask: object = None, **options: object
+        self, _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: object = None, **options: Any
     ) -> tuple[Tensor, None]:
         tensors = [name for name, option in options.items() if isinstance(option, Tensor) and name not in IDLE_TENSORS]
         self.asks_too_much |= mask is not None or bool(tensors) or "documents" not in options
-        self.windows.add(options.get("sliding_window"))
+        call = AttentionCall(
+            heads=query.shape[1],
+            kv_heads=key.shape[1],
+            head_dim=query.shape[3],
+            value_dim=value.shape[3],
+            dtype=query.dtype,
+            dropout=options.get("dropout") or 0.0,
+            sliding_window=options.get("sliding_window"),
+            softcap=options.get("softcap"),
+        )
+        if call not in self.calls:
+            self.calls.append(call)
         return query.new_zeros(*query.shape[:3], value.shape[3]).transpose(1, 2).contiguous(), None

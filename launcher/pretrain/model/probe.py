@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from launcher.config.model import CAUSAL_ONLY
@@ -17,9 +17,11 @@ from launcher.data.tokenizers.encode import Tokens
 from launcher.errors import InputError, first_line
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model.attention import VARLEN_ATTENTION, own_attention, set_attention
+from launcher.pretrain.model.head import is_plain_head, with_head_weight
 from launcher.pretrain.model.inputs import FIRST_ORDINARY_ID, Collator
 from launcher.pretrain.model.loss import LMHead
 from launcher.pretrain.model.packing import RECORDING_ATTENTION, AttentionCalls, packing_candidates
+from launcher.pretrain.model.structure import has_experts
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 
 DOCUMENT_LENGTH = 8
@@ -28,13 +30,13 @@ MIXED_TYPES = re.compile("dtype|scalar type|should be the same")
 
 
 @torch.no_grad()
-def probe(model: ParallelModel, max_length: int, flash: bool, in_fp32: bool) -> ModelTraits:
+def probe(model: ParallelModel, max_length: int, in_fp32: bool) -> ModelTraits:
     """The fastest isolation that holds, and the chunked loss if it gives the model's own logits.
 
     Every rank calls this, and gets the same answer. Raises InputError for a model that does not run, or is not causal.
     """
     model_type = model.hf_model.config.model_type
-    trials = _Trials(model, max_length, flash, _tolerances(model.hf_model.config, in_fp32))
+    trials = _Trials(model, max_length, _tolerances(model.hf_model.config, in_fp32))
     model.root.eval()
     with _explaining_failure(model_type, in_fp32):
         is_causal = trials.is_causal()
@@ -49,7 +51,8 @@ def probe(model: ParallelModel, max_length: int, flash: bool, in_fp32: bool) -> 
     set_attention(model.hf_model, trials.own_attention)
     model.root.train()
     model.reshard()
-    return ModelTraits(isolation=isolation, lm_head=lm_head, own_attention=trials.own_attention)
+    calls = tuple(trials.attention_calls.calls) if isolation is Isolation.VARLEN else ()
+    return ModelTraits(isolation=isolation, lm_head=lm_head, own_attention=trials.own_attention, attention_calls=calls)
 
 
 @contextlib.contextmanager
@@ -83,18 +86,18 @@ def _tolerances(config: PreTrainedConfig, in_fp32: bool) -> _Tolerances:
     if in_fp32:
         return _Tolerances(same_kernels=1e-5, other_attention=1e-2, other_head=1e-4)
     # Equal shapes round alike, but for experts, whose batches depend on every token.
-    has_experts = any("expert" in key and value for key, value in vars(config.get_text_config()).items())
+    same_kernels = 3e-2 if has_experts(config) else 1e-3
     # In 16 bits a deep, untrained model magnifies rounding until two attention kernels barely agree.
-    return _Tolerances(same_kernels=3e-2 if has_experts else 1e-3, other_attention=math.inf, other_head=2e-2)
+    return _Tolerances(same_kernels=same_kernels, other_attention=math.inf, other_head=2e-2)
 
 
 class _Trials:
     """Forward passes on three short documents of random tokens."""
 
-    def __init__(self, model: ParallelModel, max_length: int, flash: bool, tolerances: _Tolerances) -> None:
+    def __init__(self, model: ParallelModel, max_length: int, tolerances: _Tolerances) -> None:
         self.model = model
         self.max_length = max_length
-        self.flash = flash
+        self.attention_calls = AttentionCalls()
         self.tolerances = tolerances
         self.own_attention = own_attention(model.hf_model)
         self.length = min(DOCUMENT_LENGTH, max_length // 2)
@@ -138,20 +141,21 @@ class _Trials:
             with hf_model.base_model.register_forward_hook(lambda _module, _args, output: hidden.append(output[0])):
                 own = self._forward(Isolation.UNPACKED, self.second)
             layer = hf_model.get_output_embeddings()
-            if type(layer) is not nn.Linear or layer.bias is not None or len(hidden) != 1:
+            if not is_plain_head(layer) or len(hidden) != 1:
                 return own, None
             if (layer.in_features, layer.out_features) != (hidden[0].shape[-1], own.shape[-1]):
                 return own, None
-            return own, head.logits(hidden[0], layer.weight).flatten(0, 1)
+            return own, with_head_weight(layer, hidden[0], head.logits).flatten(0, 1)
 
         own, ours = self.model.run(both_logits)
         return head if ours is not None and self._agree(own, ours, self.tolerances.other_head) else None
 
     def _suits_varlen(self) -> bool:
-        calls = AttentionCalls()
-        calls.listen()
+        self.attention_calls.listen()
+        self.model.root.train()  # Only then does a model ask for dropout.
         self.model.run(lambda: self._forward(Isolation.VARLEN, self.second, attention=RECORDING_ATTENTION))
-        return calls.suit_varlen(self.model.hf_model, self.max_length)
+        self.model.root.eval()
+        return self.attention_calls.suit_varlen(self.model.hf_model, self.max_length)
 
     def _logits(self, isolation: Isolation, *documents: Tokens) -> Tensor:
         """(positions, vocab), for one row of `documents`."""
@@ -161,7 +165,7 @@ class _Trials:
         hf_model = self.model.hf_model
         usual_attention = VARLEN_ATTENTION if isolation is Isolation.VARLEN else self.own_attention
         set_attention(hf_model, attention or usual_attention)
-        collator = Collator(self.model.context, isolation, self.max_length, self.flash)
+        collator = Collator(self.model.context, isolation, self.max_length)
         batch = collator.collate(Batch.of([(0, list(documents))]))
         logits: Tensor = hf_model(**collator.model_kwargs(batch)).logits
         return logits.float().flatten(0, 1)

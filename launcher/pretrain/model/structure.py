@@ -38,6 +38,12 @@ def layer_values(config: PreTrainedConfig, key: str) -> list[Any]:
     return [getattr(text_config, key, None)] * (getattr(text_config, "num_hidden_layers", None) or 1)
 
 
+def has_experts(config: PreTrainedConfig) -> bool:
+    """Every config also names an implementation of experts, so only a number counts."""
+    values = [value for key, value in vars(config.get_text_config()).items() if "expert" in key]
+    return any(value and isinstance(value, int | list) for value in values)
+
+
 def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """Parameters and persistent buffers, with a tied head only once."""
     untied = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from launcher.pretrain.model.attention import VARLEN_ATTENTION
+from launcher.pretrain.model.attention import VARLEN_ATTENTION, AttentionCall
 from launcher.pretrain.model.loss import LMHead
 
 
@@ -25,6 +25,8 @@ class ModelTraits:
     """For the chunked loss. None if only the model itself can compute its logits."""
     own_attention: str
     """The implementation of transformers' that suits the model."""
+    attention_calls: tuple[AttentionCall, ...] = ()
+    """Under Isolation.VARLEN, each kind that the model makes in training."""
 
     @property
     def attention(self) -> str:

@@ -16,11 +16,14 @@ EPSILON = 1e-6
 @torch.no_grad()
 def local_squared_grad_norm(parameters: Iterable[nn.Parameter], context: DistributedContext) -> Tensor:
     """This rank's part, a float64 scalar: summed over all ranks, it is the square of the whole gradient's norm."""
-    grads_by_copies = defaultdict(list)
+    alike = defaultdict(list)  # By their number of copies, and their type.
     for parameter in parameters:
         if parameter.grad is not None:
-            grads_by_copies[count_copies(parameter, context.dims)].append(local_shard(parameter.grad))
-    parts = [torch.nn.utils.get_total_norm(grads).double() ** 2 / copies for copies, grads in grads_by_copies.items()]
+            alike[count_copies(parameter, context.dims), parameter.grad.dtype].append(local_shard(parameter.grad))
+    parts = []
+    for (copies, _), grads in alike.items():
+        norms = torch._foreach_norm(grads, dtype=torch.float32)  # get_total_norm would round them to 16 bits.
+        parts.append(torch.linalg.vector_norm(torch.stack(norms)).double() ** 2 / copies)
     return torch.stack(parts).sum().to(context.device)
 
 

@@ -15,13 +15,16 @@ from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.model.attention import set_attention
-from launcher.pretrain.model.inputs import Collator, uses_flash
+from launcher.pretrain.model.inputs import Collator
+from launcher.pretrain.model.loss import LossKernels
 from launcher.pretrain.model.probe import probe
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.objective import NextTokenObjective
+from launcher.pretrain.speed.kernels import sound_attention
 from launcher.pretrain.tools.generate import continue_prompts
 from launcher.pretrain.tools.saved_model import SavedModel
 from launcher.runs.tool_calls import EvalRequest, EvalResult
+from launcher.sizing.policy import usual_loss_chunk
 
 GENERATION_BATCH_SIZE = 16
 ROWS_SEARCHED_FOR_PROMPTS = 1000
@@ -40,16 +43,19 @@ def evaluate_saved_model(
     """The loss is computed as in training. Raises InputError if there is no held-out data."""
     context = DistributedContext(saved.model.device)
     model = ParallelModel(RootModule(saved.model), context)
-    flash = uses_flash(flash_setting, context)
-    traits = probe(model, data_config.max_length, flash=flash, in_fp32=saved.model.dtype == torch.float32)
+    traits = probe(model, data_config.max_length, in_fp32=saved.model.dtype == torch.float32)
     if traits.isolation is Isolation.UNPACKED:
         data_config = data_config.unpacked()
     held_out = prepare_data(data_config, saved.tokenizer).evaluation
     if not held_out:
         raise InputError("The run has no evaluation data.", "Name some with --eval_data.")
 
-    collator = Collator(context, traits.isolation, data_config.max_length, flash=flash)
-    totals = Evaluator(NextTokenObjective(model, traits, collator), held_out, batch_size, data_config.data).evaluate()
+    attention = sound_attention(traits.attention_calls, flash_setting, context)
+    collator = Collator(context, traits.isolation, data_config.max_length, attention)
+    loss_kernels = LossKernels(usual_loss_chunk(saved.model.config.get_text_config().vocab_size, context.on_gpu))
+    totals = Evaluator(
+        NextTokenObjective(model, traits, collator, loss_kernels), held_out, batch_size, data_config.data
+    ).evaluate()
     result = EvalResult(
         step=saved.step,
         loss=totals.loss,

@@ -1,6 +1,6 @@
 import torch
 
-from launcher.pretrain.model.attention import Documents, varlen_attention
+from launcher.pretrain.model.attention import AttentionKernels, Documents, varlen_attention
 
 
 def test_attention_by_document_has_the_gradients_of_a_masked_row():
@@ -11,6 +11,6 @@ def test_attention_by_document_has_the_gradients_of_a_masked_row():
     mask = (document == document.unsqueeze(1)).tril()
     plain = torch.nn.functional.scaled_dot_product_attention(*tensors, mask).transpose(1, 2)
     bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    ours = varlen_attention(None, *tensors, documents=Documents(bounds, None, 2048))[0]
+    ours = varlen_attention(None, *tensors, documents=Documents(bounds, bounds, 2048, AttentionKernels(cpu=True)))[0]
     results = [[output, *torch.autograd.grad(output.square().sum(), tensors)] for output in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

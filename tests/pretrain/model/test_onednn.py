@@ -1,5 +1,3 @@
-"""The trainer takes this path only on AMD's CPUs; here it is taken on any."""
-
 import copy
 
 import pytest
@@ -12,8 +10,7 @@ pytestmark = pytest.mark.skipif(not onednn.has_onednn(), reason="this torch has 
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "bias"), [(8, 24, True), (24, 8, False)])
-def test_a_layer_has_the_output_and_gradients_of_torchs(inputs, outputs, bias, monkeypatch):
-    monkeypatch.setattr(onednn, "prefers_onednn", lambda: True)
+def test_a_layer_has_the_output_and_gradients_of_torchs(inputs, outputs, bias):
     torch.manual_seed(0)
     plain = torch.nn.Linear(inputs, outputs, bias)
     ours = copy.deepcopy(plain)
@@ -27,11 +24,10 @@ def test_a_layer_has_the_output_and_gradients_of_torchs(inputs, outputs, bias, m
     torch.testing.assert_close(*results)
 
 
-def test_training_gives_the_same_losses_with_either_library(monkeypatch):
-    for name, preferred in (("onednn", True), ("usual", False)):
-        monkeypatch.setattr(onednn, "prefers_onednn", lambda preferred=preferred: preferred)
-        run = trainer(name, model={"qkv_bias": True}, save=False)
-        assert isinstance(run.model.hf_model.model.layers[0].mlp.up_proj, onednn.OneDnnLinear) == preferred
+def test_training_gives_the_same_losses_with_either_library():
+    for library in ("onednn", "torch"):
+        run = trainer(library, model={"qkv_bias": True}, save=False, matmul_library=library)
+        assert isinstance(run.model.hf_model.model.layers[0].mlp.up_proj, onednn.OneDnnLinear) == (library == "onednn")
         run.train()
     for key in ("loss", "grad_norm"):
-        assert losses("onednn", key) == pytest.approx(losses("usual", key), abs=1e-4)
+        assert losses("onednn", key) == pytest.approx(losses("torch", key), abs=1e-4)

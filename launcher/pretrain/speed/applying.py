@@ -1,0 +1,126 @@
+"""Putting a run's choices for speed into effect, and giving some of them up when memory runs out."""
+
+import functools
+import logging
+from dataclasses import dataclass, replace
+
+from launcher.data.sampling.mixture import Mixture
+from launcher.errors import FailureKind, InputError, LaunchError
+from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.model.attention import set_attention
+from launcher.pretrain.model.blocks import apply_activation_checkpointing
+from launcher.pretrain.model.inputs import Collator
+from launcher.pretrain.model.loss import LossKernels
+from launcher.pretrain.model.onednn import apply_onednn
+from launcher.pretrain.model.structure import DTYPES, blocks_of, has_experts
+from launcher.pretrain.model.traits import Isolation, ModelTraits
+from launcher.pretrain.objective import NextTokenObjective
+from launcher.pretrain.speed import kernels
+from launcher.pretrain.speed.choosing import SpeedChooser, describe_recomputation
+from launcher.pretrain.speed.compiling import compile_if_sound
+from launcher.pretrain.speed.twins import TOLERANCES
+from launcher.runs.speed import SpeedChoices
+from launcher.sizing.speed import leaner_choices
+
+logger = logging.getLogger(__name__)
+
+COARSE_TOLERANCE = 0.25
+"""For a block in which rounding can move a number to another float8, or a token to another expert."""
+
+
+@dataclass
+class SpeedControl:
+    chooser: SpeedChooser
+    choices: SpeedChoices
+    """Those that are in effect."""
+    leanest: SpeedChoices
+    objective: NextTokenObjective
+    compiles_optimizer: bool
+
+    def leaner(self, may_restart: bool) -> SpeedChoices | None:
+        """What to try after a step ran out of memory, if `auto` has anything left to give up."""
+        leaner = leaner_choices(self.choices, self.leanest)
+        return leaner if leaner and (may_restart or not self._takes_restart(leaner)) else None
+
+    def fall_back(self, leaner: SpeedChoices) -> None:
+        """Raises a LaunchError that asks for a restart, where it takes one."""
+        model = self.objective.model
+        self.chooser.keep(leaner)
+        blocks = list(blocks_of(model.hf_model).values())
+        change = f"use_checkpoint {describe_recomputation(leaner, len(blocks))}, and loss_chunk {leaner.loss_chunk:,}"
+        if leaner.keeps_weights != self.choices.keeps_weights:
+            change = "only one block's weights at a time in the compute precision"
+        if self._takes_restart(leaner):
+            message = "The GPU ran out of memory with the settings that `auto` chose."
+            raise LaunchError(message, f"The next attempt has {change}.", FailureKind.GPU_MEMORY, retryable=True)
+        logger.warning(f"the GPU ran out of memory; the step goes again with {change}.")
+        for block in blocks[self.choices.recomputed_blocks : leaner.recomputed_blocks]:
+            apply_activation_checkpointing(block)
+        self.objective.loss_kernels = replace(self.objective.loss_kernels, chunk_tokens=leaner.loss_chunk)
+        self.choices = leaner
+
+    def _takes_restart(self, leaner: SpeedChoices) -> bool:
+        return leaner.keeps_weights != self.choices.keeps_weights or not self.objective.model.can_abandon_step
+
+
+def apply_choices(
+    chooser: SpeedChooser, choices: SpeedChoices, model: ParallelModel, traits: ModelTraits, rows: Mixture
+) -> SpeedControl:
+    """Every rank calls this, once the model has its weights. A fast path that fails its check is left out."""
+    job, context, dtype = chooser.job, model.context, DTYPES[chooser.precision]
+    blocks = list(blocks_of(model.hf_model).values())
+    attention = kernels.sound_attention(traits.attention_calls, job.parallel.flash, context)
+    collator = Collator(context, traits.isolation, job.batch.max_length, attention)
+    set_attention(model.hf_model, traits.attention)
+
+    if choices.matmul_library == "onednn" and not kernels.onednn_is_sound(context):
+        choices = choices.changed(matmul_library="torch")
+    if job.parallel.float8:
+        _apply_float8(model, chooser)
+    if choices.matmul_library == "onednn" and context.dims.tp == 1:
+        for block in blocks:
+            apply_onednn(block)
+
+    if choices.compile and job.parallel.compile == "auto" and traits.isolation is not Isolation.VARLEN:
+        logger.info("compile auto: off after all, since this model cannot use our attention")
+        choices = choices.changed(compile=False)
+    if choices.compile:
+        fixed = replace(collator, fixed_rows=chooser.layout.batch_size)
+        batch = fixed.collate(rows.batch(0, chooser.layout.batch_size))
+        is_coarse = job.parallel.float8 or has_experts(model.hf_model.config)
+        if compile_if_sound(model, fixed, batch, COARSE_TOLERANCE if is_coarse else TOLERANCES[dtype]):
+            collator = fixed
+        else:
+            choices = choices.changed(compile=False)
+    for block in blocks[: choices.recomputed_blocks]:
+        apply_activation_checkpointing(block)
+
+    loss_kernels = LossKernels(
+        choices.loss_chunk,
+        onednn=choices.matmul_library == "onednn",
+        compiled=choices.compile and context.on_gpu,
+        pads_vocabulary=context.on_gpu,
+        sums_in_product=context.on_gpu and chooser.precision != "fp32",
+    )
+    if traits.lm_head:
+        vocabulary = model.hf_model.get_output_embeddings().out_features
+        loss_kernels = kernels.sound_loss(loss_kernels, traits.lm_head, vocabulary, dtype, context)
+    compiles_optimizer = bool(
+        choices.compile and model.working_copies and kernels.one_pass_is_sound(job.optimizer, dtype, context)
+    )
+    context.run_on_main(lambda: chooser.keep(choices))
+    objective = NextTokenObjective(model, traits, collator, loss_kernels)
+    return SpeedControl(chooser, choices, chooser.leanest(choices.compile), objective, compiles_optimizer)
+
+
+def _apply_float8(model: ParallelModel, chooser: SpeedChooser) -> None:
+    from launcher.pretrain.model.float8 import TILE, apply_float8  # torchao is an extra.
+
+    convert = functools.partial(apply_float8, device=model.context.device)
+    if not kernels.float8_is_sound(convert, DTYPES[chooser.precision], model.context):
+        return
+    layers = sum(map(convert, blocks_of(model.hf_model).values()))
+    if not layers:
+        problem = f"float8 needs linear layers whose sizes are multiples of {TILE}, and this model's blocks have none."
+        raise InputError(problem, "Leave it off.")
+    logger.info(f"float8: {layers} linear layers" + ("" if model.context.on_gpu else ", emulated, and so slower"))

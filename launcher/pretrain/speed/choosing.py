@@ -1,0 +1,210 @@
+"""Settling the `auto` settings for speed, once for a run and alike on all its ranks."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from launcher.config.job import TrainJob
+from launcher.config.parallel import BatchLayout
+from launcher.config.training import MatmulLibrary, Precision
+from launcher.data.sampling.mixture import Mixture
+from launcher.hardware.host import usable_memory
+from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.model.packing import packing_candidates
+from launcher.pretrain.model.structure import blocks_of, count_parameters, has_experts
+from launcher.pretrain.model.traits import Isolation
+from launcher.pretrain.run_length import RunLength
+from launcher.pretrain.speed.timing import machine_timing
+from launcher.runs.manifest import TrainState
+from launcher.runs.paths import SPEED
+from launcher.runs.resume import Start
+from launcher.runs.speed import SpeedChoices, SpeedRecord
+from launcher.sizing.memory import Workload, estimate_memory
+from launcher.sizing.shape import Shape
+from launcher.sizing.speed import HOST_MEMORY_SHARE, compiling_pays, leanest_choices, quickest_that_fit
+from launcher.storage import digest
+from launcher.units import size
+
+logger = logging.getLogger(__name__)
+
+SAMPLED_ROWS = 64
+LEAST_FILL = 0.85
+"""Compiled code pads every row to `max_length`. With emptier rows, that costs more than compiling gains."""
+INHERITED = "as when the run began"
+
+
+@dataclass(frozen=True)
+class SpeedChooser:
+    job: TrainJob
+    context: DistributedContext
+    start: Start
+    layout: BatchLayout
+    precision: Precision
+    offload: bool
+    model: PreTrainedModel
+    """It may still be on the meta device."""
+    known_shape: Shape | None
+    rows: Mixture
+
+    def choose(self) -> SpeedChoices:
+        """Every rank calls this. It says what it chose, and why."""
+        memory_bytes = min(self.context.all_gather(self._own_memory()))
+        choices, reasons = self.context.run_on_main(lambda: self._inherited() or self._fresh(memory_bytes))
+        for line in self._describe(choices, reasons):
+            logger.info(line)
+        return choices
+
+    def keep(self, choices: SpeedChoices) -> None:
+        """For the run's later attempts. Any rank may call this."""
+        path = Path(self.job.paths.log_dir, SPEED)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        SpeedRecord(conditions=self._conditions, steps=self._steps, choices=choices).write(path)
+
+    def leanest(self, compile: bool) -> SpeedChoices:
+        vocabulary = self.model.config.get_text_config().vocab_size
+        return leanest_choices(self.job.parallel, len(blocks_of(self.model)), vocabulary, self.context.on_gpu, compile)
+
+    def workload(self, shape: Shape, choices: SpeedChoices) -> Workload:
+        return Workload(
+            shape=shape,
+            dims=self.context.dims,
+            layout=self.layout,
+            max_length=self.job.batch.max_length,
+            parallel=self.job.parallel,
+            precision=self.precision,
+            offload=self.offload,
+            speed=choices,
+            on_gpu=self.context.on_gpu,
+        )
+
+    @property
+    def _steps(self) -> int | None:
+        return RunLength.of(
+            self.job.batch, self.rows.length, self.layout.global_batch_size, TrainState()
+        ).expected_steps
+
+    @property
+    def _conditions(self) -> str:
+        """Not the processor: a run that moves to a node with another should round as much alike as it can."""
+        device = torch.cuda.get_device_name() if self.context.on_gpu else "cpu"
+        batch = self.layout.batch_size, self.layout.grad_accum, self.job.batch.max_length, self.job.data.packing
+        model = self.model.config.model_type, count_parameters(self.model), self.precision, self.offload
+        parallel = self.job.parallel
+        given = parallel.recomputation, parallel.compile, parallel.loss_chunk, parallel.matmul_library, parallel.float8
+        return digest([device, self.context.dims.mesh_shape, batch, model, given])
+
+    def _own_memory(self) -> float:
+        if self.context.on_gpu:
+            return float(torch.cuda.get_device_properties(self.context.device).total_memory)
+        return HOST_MEMORY_SHARE * usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    def _inherited(self) -> tuple[SpeedChoices, dict[str, str]] | None:
+        record = SpeedRecord.read(Path(self.job.paths.log_dir, SPEED))
+        # A run that starts anew with another length is another run.
+        if (
+            not record
+            or record.conditions != self._conditions
+            or not (self.start.stored or record.steps == self._steps)
+        ):
+            return None
+        choices, parallel = record.choices, self.job.parallel
+        # What the user asked for is tried again, even if it failed before.
+        if parallel.compile != "auto":
+            choices = choices.changed(compile=parallel.compile)
+        if parallel.matmul_library != "auto":
+            choices = choices.changed(matmul_library=parallel.matmul_library)
+        return choices, dict.fromkeys(["use_checkpoint", "compile", "matmul_library"], INHERITED)
+
+    def _fresh(self, memory_bytes: float) -> tuple[SpeedChoices, dict[str, str]]:
+        reasons = {}
+        shape = self._shape()
+        compile, reasons["compile"] = self._compile(shape)
+        library, reasons["matmul_library"] = self._library()
+        choices = self.leanest(compile).changed(matmul_library=library)
+        if not shape:
+            if self.job.parallel.recomputation == "selective":
+                choices = choices.changed(recomputed_blocks=(choices.recomputed_blocks + 1) // 2)
+            return choices, reasons | {"use_checkpoint": "this model's memory cannot be estimated"}
+        choices = quickest_that_fit(self.workload(shape, choices), memory_bytes)
+        needed = estimate_memory(self.workload(shape, choices)).total
+        return choices, reasons | {"use_checkpoint": f"that takes about {size(needed)} of {size(memory_bytes)}"}
+
+    def _shape(self) -> Shape | None:
+        """For a model of another family that can use our attention, that of a Llama of the same sizes."""
+        if Isolation.VARLEN not in packing_candidates(self.model, self.job.batch.max_length):
+            return None
+        blocks = blocks_of(self.model)
+        if self.known_shape or not blocks:
+            return self.known_shape
+        vocabulary, width = self.model.get_input_embeddings().weight.shape
+        block_parameters = sum(map(count_parameters, blocks.values())) // len(blocks)
+        return Shape(
+            vocabulary=vocabulary,
+            width=width,
+            ffn=max(width, (block_parameters // width - 4 * width) // 3),
+            layers=len(blocks),
+            heads=1,
+            kv_heads=1,
+            head_dim=width,
+            tied=False,
+            block_vectors=0,
+            qk_norm=True,
+        )
+
+    def _compile(self, shape: Shape | None) -> tuple[bool, str]:
+        parallel, max_length = self.job.parallel, self.job.batch.max_length
+        if parallel.compile != "auto":
+            return parallel.compile, ""
+        if parallel.float8 and self.context.on_gpu:
+            return True, "float8 is quick only when compiled"
+        if not shape or has_experts(self.model.config):
+            return False, "this model's shapes depend on its tokens"
+        if self.context.on_gpu and (parallel.flash == "none" or self.precision == "fp32"):
+            return False, "without a flash kernel, attention cannot be compiled"
+        rank_tokens = self.layout.global_batch_size * max_length / self.context.world_size
+        flops = self._steps * rank_tokens * shape.flops_per_token(max_length) if self._steps else None
+        timing = machine_timing(self.context.device, self.job.paths.cache_dir)
+        threads = 1 if self.context.on_gpu else torch.get_num_threads()
+        if not compiling_pays(flops, threads * max(timing.flops_per_s.values()), self.context.on_gpu):
+            return False, "the run is too short to repay it"
+        sample = self.rows.batch(0, SAMPLED_ROWS)
+        fill = len(sample.inputs) / max(1, len(sample.row_lengths) * max_length)
+        if fill < LEAST_FILL:
+            return False, f"it would pad rows that are only {fill:.0%} full"
+        return True, "the run is long enough to repay it"
+
+    def _library(self) -> tuple[MatmulLibrary, str]:
+        if self.job.parallel.matmul_library != "auto":
+            return self.job.parallel.matmul_library, ""
+        if not self._has_libraries:
+            return "torch", ""
+        timing = machine_timing(self.context.device, self.job.paths.cache_dir)
+        lead = timing.flops_per_s.get("onednn", 0) / timing.flops_per_s["torch"]
+        return timing.quickest_library, f"oneDNN has {lead:.2f} times the speed of torch's usual library here"
+
+    @property
+    def _has_libraries(self) -> bool:
+        return not self.context.on_gpu and self.precision == "fp32"
+
+    def _describe(self, choices: SpeedChoices, reasons: dict[str, str]) -> list[str]:
+        parallel, lines = self.job.parallel, []
+        if parallel.recomputation in ("auto", "selective"):
+            count = describe_recomputation(choices, len(blocks_of(self.model)))
+            lines.append(f"use_checkpoint {parallel.recomputation}: {count}; {reasons['use_checkpoint']}")
+        if parallel.compile == "auto":
+            lines.append(f"compile auto: {'on' if choices.compile else 'off'}; {reasons['compile']}")
+        if parallel.matmul_library == "auto" and self._has_libraries:
+            lines.append(f"matmul_library auto: {choices.matmul_library}; {reasons['matmul_library']}")
+        if parallel.loss_chunk == "auto":
+            reason = "as many as memory allows" if self.context.on_gpu else "as many as suit a CPU's cache"
+            lines.append(f"loss_chunk auto: {choices.loss_chunk:,} tokens; {reason}")
+        return lines
+
+
+def describe_recomputation(choices: SpeedChoices, blocks: int) -> str:
+    count = choices.recomputed_blocks
+    return "none" if not count else "full" if count == blocks else f"selective, {count} of {blocks} blocks"

@@ -1,0 +1,61 @@
+"""The rules behind the `auto` settings for speed. The trainer and `plan` both follow them."""
+
+import bisect
+from dataclasses import replace
+
+from launcher.config.training import ParallelSettings
+from launcher.runs.speed import SpeedChoices
+from launcher.sizing.memory import Workload, estimate_memory
+from launcher.sizing.policy import can_keep_weights, usual_loss_chunk
+
+# Compiling takes up to a minute, and saves a quarter of a GPU's time or a tenth of a CPU's. These are seconds of the
+# run's arithmetic at the device's best rate, which is about half of its real time.
+COMPILING_PAYS_AFTER_GPU_S = 120
+COMPILING_PAYS_AFTER_CPU_S = 300
+HOST_MEMORY_SHARE = 0.5
+"""What CPU ranks may plan to fill. A host that runs out kills them, so there is no falling back."""
+LARGE_CHUNK_FACTOR = 4
+
+
+def compiling_pays(flops: float | None, flops_per_s: float, on_gpu: bool) -> bool:
+    """`flops` are one rank's in the whole run; None if it has no end."""
+    return flops is None or flops / flops_per_s >= (
+        COMPILING_PAYS_AFTER_GPU_S if on_gpu else COMPILING_PAYS_AFTER_CPU_S
+    )
+
+
+def leanest_choices(
+    parallel: ParallelSettings, blocks: int, vocabulary: int, on_gpu: bool, compile: bool
+) -> SpeedChoices:
+    """Those that need the least memory, of all that the settings allow."""
+    return SpeedChoices(
+        recomputed_blocks=0 if parallel.recomputation == "none" else blocks,
+        compile=compile,
+        loss_chunk=usual_loss_chunk(vocabulary, on_gpu) if parallel.loss_chunk == "auto" else parallel.loss_chunk,
+    )
+
+
+def quickest_that_fit(work: Workload, memory_bytes: float) -> SpeedChoices:
+    """Spends the memory that `work`, with the leanest choices, leaves free: first where it gains the most."""
+
+    def fit(choices: SpeedChoices) -> bool:
+        return max(estimate_memory(replace(work, speed=choices)).range) <= memory_bytes
+
+    choices, parallel = work.speed, work.parallel
+    fewest = {"auto": 0, "selective": 1}.get(parallel.recomputation, choices.recomputed_blocks)
+    fewer = [choices.changed(recomputed_blocks=count) for count in range(fewest, choices.recomputed_blocks)]
+    choices = [*fewer, choices][bisect.bisect_left(fewer, True, key=fit)]
+    if can_keep_weights(work.dims, work.precision, work.offload) and fit(choices.changed(keeps_weights=True)):
+        choices = choices.changed(keeps_weights=True)
+    large_chunk = choices.changed(loss_chunk=LARGE_CHUNK_FACTOR * choices.loss_chunk)
+    return large_chunk if parallel.loss_chunk == "auto" and work.on_gpu and fit(large_chunk) else choices
+
+
+def leaner_choices(choices: SpeedChoices, leanest: SpeedChoices) -> SpeedChoices | None:
+    """The next to try after `choices` ran out of memory. None if nothing is left. There are three steps at most."""
+    half = leanest.recomputed_blocks // 2
+    if choices.recomputed_blocks < half:
+        return choices.changed(recomputed_blocks=half, loss_chunk=leanest.loss_chunk)
+    if (choices.recomputed_blocks, choices.loss_chunk) != (leanest.recomputed_blocks, leanest.loss_chunk):
+        return choices.changed(recomputed_blocks=leanest.recomputed_blocks, loss_chunk=leanest.loss_chunk)
+    return choices.changed(keeps_weights=False) if choices.keeps_weights else None
