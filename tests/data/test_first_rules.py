@@ -4,15 +4,17 @@ import shutil
 
 import pytest
 
+from launcher.data.cache import keys
 from launcher.errors import InputError
 from launcher.runs.checkpoints import find_checkpoint
 from tests.support.data import documents
-from tests.support.files import write
+from tests.support.files import read_lines, write, write_lines
 from tests.support.labs import as_where_it_was_made, cache_files, enter_lab, expected_losses
 from tests.support.training import losses, paths, train, trainer
 
 FLAGS = {"model_config": "model.json", "data": "chats", "batch_size": 2, "lr": 0.05, "warmup_iters": 0}
 FLAGS |= {"lr_scheduler": "constant", "train_iters": 4}
+CHATS = "chats/a.jsonl"
 
 
 @pytest.fixture
@@ -38,6 +40,22 @@ def test_without_them_it_goes_on_from_the_same_row_of_the_corrected_ones(begun, 
     assert losses("begun")[2:] != pytest.approx(expected_losses("unbroken")[2:], abs=1e-5)
     assert trainer("begun", **FLAGS | {"train_iters": 5}).state.rows == 8
     assert "correction" not in capfd.readouterr().err
+
+
+def test_records_that_are_now_refused_stop_it_only_once_its_tokens_are_gone(begun, monkeypatch, capfd):
+    # The cache takes the edited file for the one that it has tokenised.
+    identities = {name: keys._file_identity(name) for name in (CHATS, "chats/b.jsonl.xz")}
+    monkeypatch.setattr(keys, "_file_identity", identities.get)
+    records = [{"messages": [{"role": "system", "content": "S"}, *one["messages"]]} for one in read_lines(CHATS)]
+    write_lines(CHATS, [record | {"system": "T"} for record in records])
+    train("begun", **FLAGS | {"train_iters": 3})
+    assert "goes on with the tokens that it had" in capfd.readouterr().err
+
+    shutil.rmtree("data/cache")
+    with pytest.raises(InputError, match="system differs"):
+        trainer("begun", **FLAGS)
+    write_lines(CHATS, records)
+    assert trainer("begun", **FLAGS).state.rows == 6
 
 
 def test_restart_data_takes_the_corrected_ones_from_their_start(begun):

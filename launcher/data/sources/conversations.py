@@ -1,5 +1,6 @@
 """The messages of a conversation, as OpenAI, TRL, LLaMA-Factory and axolotl write them, read into one form."""
 
+import itertools
 import json
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -124,13 +125,30 @@ def read_messages(record: Columns, column: str, tags: dict[str, str]) -> list[Me
 
 def conversation_of(record: Columns, messages: list[Message], columns: dict[str, str]) -> Conversation:
     """`messages`, with what the record's other columns add. `columns` are those of a dataset_info.json."""
-    system = record.text(columns.get("system") or "system") or record.text("system_prompt")
-    if system and not (messages and messages[0].role in ("system", "developer")):
-        messages = [Message("system", system), *messages]
+    messages = _with_system_text(record, messages, columns.get("system") or "system")
     tools = _tools(record, columns.get("tools") or "tools")
     if tools:
         messages = [_without_foreign_nulls(message, tools) if message.tool_calls else message for message in messages]
     return Conversation(messages, tools, _template_arguments(record))
+
+
+def _with_system_text(record: Columns, messages: list[Message], column: str) -> list[Message]:
+    """Of two that differ, other trainers take one or the other, so the record does not say which is meant."""
+    source = f"the {messages[0].role} message" if messages else ""
+    for name in (column, "system_prompt"):
+        text = record.text(name)
+        if not text:
+            continue
+        opening = list(itertools.takewhile(lambda message: message.role in ("system", "developer"), messages))
+        said = {message.content.strip() for message in opening} - {""}
+        if not said:
+            first = replace(opening[0], content=text) if opening else Message("system", text)
+            messages, source = [first, *messages[bool(opening) :]], name
+        elif text.strip() and text.strip() not in said:
+            raise UnusableRecordError(
+                f"{name} differs from {source}, and would be left out; remove one of them, or join their texts in one"
+            )
+    return messages
 
 
 def _message(turn: Columns, role: Role, tags: dict[str, str]) -> Message:

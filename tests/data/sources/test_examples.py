@@ -61,6 +61,10 @@ CALLED = (
 )
 
 
+def instructed(text, role="system"):
+    return [{"role": role, "content": text}, user("q"), answer("a")]
+
+
 def sharegpt(*turns):
     return [{"from": role, "value": value} for role, value in turns]
 
@@ -110,6 +114,9 @@ def sharegpt(*turns):
         # axolotl
         ({"segments": [{"label": False, "text": "q"}, {"label": True, "text": "a"}]}, "<s>q[a</s>]"),
         ({"question": "q", "answer": "a"}, "<s>q[a</s>]"),
+        # One system text in two places.
+        ({"system": "S\n", "system_prompt": "S", "messages": instructed("S")}, "<s>S\\n" + QA[3:]),
+        ({"system": "S", "messages": instructed("")}, "<s>S\\n" + QA[3:]),
         # Empty fields, and metadata.
         (
             {
@@ -147,6 +154,10 @@ def test_the_shapes_of_other_trainers(record, expected):
         ({"prompt": "q", "completion": "a", "weight": 2}, "weight is 2"),
         ({"prompt": "q", "completion": "a", "reasoning": "t"}, "reasoning would be left out"),
         ({"prompt": "q", "completion": "a", "system": "S"}, "system would be left out"),
+        ({"system": "T", "messages": instructed("S")}, "system differs from the system message.*remove one"),
+        ({"system_prompt": "T", "messages": instructed("S", "developer")}, "system_prompt differs from the developer"),
+        ({"system": "T", "prompt": instructed("S")[:2], "completion": "a"}, "system differs from the system message"),
+        ({"system": "S", "system_prompt": "T", "instruction": "q", "output": "a"}, "system_prompt differs from system"),
         ({"input_ids": [1, 5, 6], "labels": [5, 6, -100]}, "do not shift the labels"),
         (
             {"messages": [user("q"), answer("a"), user("r")], "completion": "b"},
