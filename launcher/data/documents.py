@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data.chat.encode import encode_chats, encode_question
+from launcher.data.chat.examples import ChatExample
 from launcher.data.chat.format import chat_format
-from launcher.data.chat.layout import ChatExample, lay_out
+from launcher.data.chat.layout import lay_out
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.conversations import Conversation
 from launcher.data.sources.examples import Example, PromptAndAnswer

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from launcher.data.chat.examples import ChatExample, Span
 from launcher.data.chat.format import chat_format
-from launcher.data.chat.layout import ChatExample, Span
 from launcher.data.sources.conversations import Conversation, Message
 from launcher.data.tokenizers.base import Ids, Tokenizer
 from launcher.data.tokenizers.encode import Document

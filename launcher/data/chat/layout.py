@@ -7,11 +7,12 @@ conversation so far, so a long conversation is not done answer by answer: see `_
 import collections
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from launcher.data.chat.answers import PLACE, Answer, Chat, left_out
 from launcher.data.chat.dialect import features_of
 from launcher.data.chat.end_marks import EndMark
+from launcher.data.chat.examples import ChatExample, HeldExamples, Span
 from launcher.data.chat.format import ChatFormat
 from launcher.data.chat.template import OTHER_TEMPLATE, TemplateRefusalError
 from launcher.data.chat.thoughts import CLOSE
@@ -23,42 +24,26 @@ LEAP_FROM = 3
 CHARS_HELD = 2**22
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Where an answer stands in its example's text. Its end mark follows at `stop`."""
-
-    start: int
-    stop: int
-    end: EndMark
-
-
-@dataclass(frozen=True, slots=True)
-class ChatExample:
-    text: str
-    answers: list[Span]
-
-
 def lay_out(conversation: Conversation, format: ChatFormat, last_only: bool = False) -> Iterator[ChatExample]:
     """Raises UnusableRecordError at once, so that no conversation is trained in part.
 
     `last_only` is for loss on every token: the last answer's example holds the whole conversation.
 
-    Under a template that rewrites earlier turns, the examples together grow with the square of the conversation. If
-    they are large, they are therefore made twice: once to check them, and once as they are asked for.
+    Under a template that rewrites earlier turns, the examples together grow with the square of the conversation. Each
+    is therefore held as what it changes in the one before. Only if even that is too much are they made twice: once to
+    check them, and once as they are asked for.
     """
     chat = Chat(_checked(conversation, format), format)
     if last_only:
         answer = chat.answer(len(chat.messages) - 1)
         return iter([ChatExample(answer.whole, [_span_of(answer)])])
     examples = _examples(chat)
-    held: list[ChatExample] = []
-    chars = 0
+    held = HeldExamples()
     for example in examples:
-        held.append(example)
-        chars += len(example.text)
-        if chars > CHARS_HELD:
+        if held.chars > CHARS_HELD:
             collections.deque(examples, maxlen=0)
             return itertools.chain(held, itertools.islice(_examples(chat), len(held), None))
+        held.append(example)
     return iter(held)
 
 
@@ -146,11 +131,9 @@ def _leap(chat: Chat, indices: list[int], text: str) -> tuple[str, list[Span]]:
     answer. Only the first answer of each kind is rendered by itself, which shows whether the template leaves that kind
     as it was, what stands between the mark and the answer, and how it ends.
     """
-    far = len(indices) - 1
-    while not (prompt := chat.prompt(indices[far])).startswith(text):
-        far //= 2
-        if far < 2:
-            return text, []
+    far, prompt = _far_prompt(chat, indices, text)
+    if not far:
+        return text, []
     passed = indices[:far]
     stretches = chat.prompt(indices[far], marked=[index - 1 for index in passed]).split(PLACE)
     if len(stretches) != len(passed) + 1:
@@ -178,6 +161,24 @@ def _leap(chat: Chat, indices: list[int], text: str) -> tuple[str, list[Span]]:
             break
         spans.append(span)
     return prompt, spans[1:]
+
+
+def _far_prompt(chat: Chat, indices: list[int], text: str) -> tuple[int, str]:
+    """The last place among `indices` whose prompt begins with `text`, and that prompt; or 0 if none is worth a leap.
+
+    If the very last will not do, the search doubles from the nearest before it halves, so that its cost follows the
+    length of the example rather than that of the conversation.
+    """
+    found = 0, ""
+    reached, too_far = 1, len(indices)
+    far = too_far - 1
+    while far > reached:
+        if (prompt := chat.prompt(indices[far])).startswith(text):
+            reached, found = far, (far, prompt)
+        else:
+            too_far = far
+        far = min(2 * reached, (reached + too_far) // 2)
+    return found
 
 
 def _kind_of(chat: Chat, index: int) -> Hashable:

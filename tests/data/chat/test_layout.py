@@ -1,9 +1,11 @@
 import pytest
 
 from launcher.data.chat import layout
+from launcher.data.chat.format import chat_format
 from launcher.data.chat.template import ChatTemplate
 from launcher.data.documents import encode_prompt
 from launcher.data.sampling.pieces import RecordFate
+from launcher.data.sources.conversations import Conversation, Message
 from launcher.data.tokenizers.base import load_tokenizer
 from tests.support.chats import (
     SIMPLE,
@@ -22,6 +24,10 @@ from tests.support.data import BYTES, documents, prepared, sentencepiece_model
 from tests.support.files import fm9g_vocab, write, write_lines
 
 REWRITES = SIMPLE.replace("<done>", "{{ '!' if loop.last and m.role == 'assistant' }}<done>")
+REWRITES_EARLIER_ROUNDS = (
+    "{% set round = namespace(start=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set round.start = loop.index %}{% endif %}{% endfor %}"
+) + SIMPLE.replace("<done>", "{{ '!' if loop.index > round.start and m.role == 'assistant' }}<done>")
 
 
 @pytest.fixture
@@ -42,6 +48,34 @@ def test_the_work_for_500_turns_grows_with_the_turns(rendered):
     (text,) = shown([{"messages": exchanges(500)}], hf_tokenizer())
     assert text == "".join(f"<ask>question {n}?<done><say>[answer {n}.<done>]" for n in range(500))
     assert sum(rendered) < 5 * 1000
+
+
+def test_under_a_template_that_rewrites_them_each_answer_is_rendered_twice_however_many_there_are(
+    rendered, monkeypatch
+):
+    reference = hf_tokenizer(REWRITES)
+    expected = shown([{"messages": exchanges(60)}], reference)
+    monkeypatch.setattr(layout, "CHARS_HELD", sum(map(len, expected)) // 10)
+    rendered.clear()
+    assert shown([{"messages": exchanges(60)}], reference) == expected
+    assert sum(count > 4 for count in rendered) <= 2 * 60  # The probes of a template are shorter.
+
+
+def test_the_work_for_rounds_of_tool_calls_that_are_rewritten_grows_with_their_examples(rendered):
+    format = chat_format(ours(hf_tokenizer(REWRITES_EARLIER_ROUNDS)), has_tools=False)
+
+    def work_per_character(rounds):
+        steps = [
+            Message("user", "q"),
+            *[Message("assistant", "a"), Message("tool", "r")] * 2,
+            Message("assistant", "b"),
+        ]
+        rendered.clear()
+        examples = list(layout.lay_out(Conversation(steps * rounds), format))
+        assert [len(example.answers) for example in examples] == [3] * rounds
+        return sum(rendered) / sum(len(example.text) for example in examples)
+
+    assert work_per_character(80) < 1.1 * work_per_character(20)
 
 
 def test_odd_turns_in_a_long_conversation_cost_a_few_renderings_each(rendered):
