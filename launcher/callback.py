@@ -6,11 +6,8 @@ supervise(trainer).train()
 """
 
 import functools
-import json
 import os
-import re
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,10 +15,9 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import TrainOutput
 
 from launcher import progress
+from launcher.runs.output_dir import AUTO, NEVER, WHOLE_MARK, OutputDir
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
-OWNER_NAME = "fmlaunch-run"
-WHOLE_MARK = "fmlaunch-whole"
 # A phase of its own has the long allowance of `starting`, for whatever the script does after its training.
 FINISHING = "finishing"
 
@@ -92,8 +88,9 @@ class _ResumingCallback(ProgressCallback):
 def supervise(trainer: AnyTrainer) -> AnyTrainer:
     """Returns the trainer, with a `ProgressCallback` and with a `train` that does two more things.
 
-    It goes on from the run's latest whole checkpoint, if there is one. And after a stop it ends the script, so that
-    what follows does not take a half-trained model for the finished one. Outside fmlaunch it changes nothing.
+    It goes on from the run's latest whole checkpoint, or from where the setting `resume` says. And after a stop it
+    ends the script, so that what follows does not take a half-trained model for the finished one. Outside fmlaunch it
+    changes nothing.
     """
     run_id = os.environ.get("FMLAUNCH_RUN_ID")
     if not run_id:
@@ -104,10 +101,10 @@ def supervise(trainer: AnyTrainer) -> AnyTrainer:
 
     @functools.wraps(train)
     def resuming_train(resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        given = None if resume_from_checkpoint is True else resume_from_checkpoint
-        checkpoint = _checkpoint_to_resume(trainer, run_id)
+        given = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
+        checkpoint = _checkpoint_to_resume(trainer, run_id, given)
         try:
-            result = train(str(checkpoint) if checkpoint else given, *args, **kwargs)
+            result = train(checkpoint, *args, **kwargs)
         except _AlreadyFinished:
             if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                 trainer._load_best_model()
@@ -122,52 +119,45 @@ def supervise(trainer: AnyTrainer) -> AnyTrainer:
     return trainer
 
 
-def _checkpoint_to_resume(trainer: Trainer, run_id: str) -> Path | None:
-    output = Path(trainer.args.output_dir)
+def _checkpoint_to_resume(trainer: Trainer, run_id: str, given: str | None) -> str | None:
+    """`given` is the script's own starting point."""
+    args, resume = trainer.args, os.environ.get("FMLAUNCH_RESUME") or AUTO
+    seed_files = 0 if args.save_only_model else args.world_size
+    output = OutputDir(Path(args.output_dir), Path(os.environ["FMLAUNCH_CHECKPOINT_DIR"]), seed_files)
+    _note_training(output.path, resume)
+    if args.should_save:
+        output.claim(run_id)
+        if resume != AUTO:
+            _apply_once(output, resume)
+        output.set_unfinished_aside()
+    trainer.accelerator.wait_for_everyone()
+    if own := output.checkpoints():
+        return str(own[0])
+    start = output.starting_point() if resume == AUTO else resume
+    if start not in (AUTO, NEVER):
+        return start
+    # The script may have looked for its latest checkpoint before that was set aside.
+    return None if given and start == NEVER and output.is_place_of_checkpoint(Path(given)) else given
+
+
+def _note_training(output: Path, resume: str) -> None:
     if output.resolve() in _outputs_in_use:
         raise RuntimeError(
             f"This script has already trained into {output}, and would go on from that training's checkpoints. "
             "Give each training an output_dir of its own, such as a folder in FMLAUNCH_CHECKPOINT_DIR."
         )
-    _outputs_in_use.add(output.resolve())
-    if trainer.args.should_save:
-        _claim(output, run_id)
-        # Trainer would write into these again, and count them among those that it keeps.
-        for folder in _checkpoints_in(output):
-            if _is_whole(folder, trainer.args):
-                break
-            folder.rename(folder.with_name(f"unfinished-{folder.name}-{os.urandom(2).hex()}"))
-    trainer.accelerator.wait_for_everyone()
-    return next(iter(_checkpoints_in(output)), None)
-
-
-def _claim(output: Path, run_id: str) -> None:
-    """Two runs with one output_dir would each go on from the other's checkpoints."""
-    output.mkdir(parents=True, exist_ok=True)
-    own_folder, owner = Path(os.environ["FMLAUNCH_CHECKPOINT_DIR"]).resolve(), output / OWNER_NAME
-    if own_folder in (output.resolve(), *output.resolve().parents):
-        return
-    if not owner.exists() and not _checkpoints_in(output):
-        owner.write_text(run_id)
-    if not owner.exists() or owner.read_text().strip() != run_id:
+    if _outputs_in_use and resume not in (AUTO, NEVER):
         raise RuntimeError(
-            f"output_dir {output} belongs to another run. Use os.environ['FMLAUNCH_CHECKPOINT_DIR']; "
-            f"or, to go on from its checkpoints, write this run's ID into {owner}."
+            f"resume {resume} was taken for this script's first training, but it trains more than once. "
+            "If that was meant, go on with --resume auto; if not, start anew with --resume never."
         )
+    _outputs_in_use.add(output.resolve())
 
 
-def _checkpoints_in(output: Path) -> list[Path]:
-    """The latest first."""
-    folders = [folder for folder in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
-    return sorted(folders, key=lambda folder: int(folder.name.partition("-")[2]), reverse=True)
-
-
-def _is_whole(folder: Path, args: TrainingArguments) -> bool:
-    """Trainer removes the checkpoint before it a moment before we mark this one, so one with no mark may be whole."""
-    if (folder / WHOLE_MARK).exists():
-        return True
-    try:
-        json.loads((folder / "trainer_state.json").read_bytes())  # Rank 0 writes it last, and the others their seeds.
-    except (OSError, ValueError):
-        return False
-    return bool(args.save_only_model) or sum(map(zipfile.is_zipfile, folder.glob("rng_state*.pth"))) >= args.world_size
+def _apply_once(output: OutputDir, resume: str) -> None:
+    """A restart and `fmlaunch resume` bring the same value again, and must not lose what was trained."""
+    if output.has_applied(resume):
+        if output.checkpoints():
+            print("resume was applied once; the run's own latest save wins.", file=sys.stderr)
+    elif aside := output.apply(resume):
+        print(f"resume {resume}: the checkpoints in its way are now in {aside}.", file=sys.stderr)

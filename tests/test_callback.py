@@ -1,6 +1,8 @@
 """A supervised Trainer, in this process, against one that is left alone."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from launcher import callback, progress
-from launcher.callback import WHOLE_MARK, supervise
+from launcher.callback import supervise
+from launcher.runs.output_dir import WHOLE_MARK
 from tests.support.files import write
 
 SIZES = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -77,3 +80,73 @@ def test_a_second_training_of_one_script_does_not_go_on_from_the_first():
     first.train()
     with pytest.raises(RuntimeError, match="already trained into own"):
         second.train()
+
+
+class FirstStep(TrainerCallback):
+    def on_train_begin(self, args, state, control, **_):
+        self.step = state.global_step
+
+
+@pytest.fixture
+def launched(dry, monkeypatch):
+    """Trains with the variable that these flags give a script, and returns the step from which it went on."""
+
+    def train(*flags, stop_at=None, given=None):
+        plan = dry("--entry", write("train.py", ""), "--pass_settings=0", *flags)
+        monkeypatch.setenv("FMLAUNCH_RESUME", plan["env"].get("FMLAUNCH_RESUME", ""))
+        one, first = supervise(trainer(stop_at=stop_at)), FirstStep()
+        one.callback_handler.callbacks.insert(0, first)
+        with pytest.raises(SystemExit) if stop_at else contextlib.nullcontext():
+            one.train(given)
+        return first.step
+
+    return train
+
+
+def steps_in(pattern):
+    return sorted(int(folder.name.partition("-")[2]) for folder in Path().glob(f"{pattern}/checkpoint-*"))
+
+
+def test_resume_never_starts_anew_once_and_keeps_the_earlier_checkpoints(launched, capfd):
+    launched(stop_at=7)
+    # Many scripts pass the latest checkpoint of their output_dir themselves.
+    assert launched("--resume=never", stop_at=3, given="own/checkpoint-7") == 0
+    assert (steps_in("own"), steps_in("own/earlier-*")) == ([2, 3], [2, 4, 6, 7])
+    assert launched("--resume=never", stop_at=5) == 3
+    assert "resume was applied once" in capfd.readouterr().err
+    assert launched() == 5
+
+
+def test_resume_takes_a_checkpoint_of_the_run_or_of_another_once(launched):
+    trainer("another").train()
+    launched(stop_at=7)
+    assert launched("--resume=own/checkpoint-4", stop_at=5) == 4
+    assert (steps_in("own"), steps_in("own/earlier-*")) == ([2, 4, 5], [6, 7])
+    assert launched("--resume=./own/checkpoint-4/", stop_at=6) == 5
+    assert launched("--resume=another/checkpoint-2", stop_at=3, given="another/checkpoint-6") == 2
+    assert launched("--resume=another/checkpoint-2") == 3
+
+
+@pytest.mark.parametrize("path", ["absent", "own", "own/checkpoint-2", "own/second/checkpoint-4"])
+def test_resume_refuses_what_is_no_whole_checkpoint_of_this_training_and_moves_nothing(launched, path):
+    launched(stop_at=4)
+    shutil.copytree("own/checkpoint-4", "own/second/checkpoint-4")
+    for name in (WHOLE_MARK, "rng_state.pth"):
+        os.unlink(f"own/checkpoint-2/{name}")
+    with pytest.raises(RuntimeError, match=f"resume {path} "):
+        launched(f"--resume={path}")
+    assert launched() == 4
+
+
+def test_one_checkpoint_is_not_taken_for_two_trainings(launched):
+    trainer("another").train()
+    launched("--resume=another/checkpoint-6")
+    second = trainer("own/second")
+    callback._outputs_in_use.add(Path("own").resolve())
+    with pytest.raises(RuntimeError, match="trains more than once"):
+        supervise(second).train()
+
+
+def test_the_launch_says_how_resume_reaches_a_script(dry):
+    (warning,) = dry("--entry", write("train.py", ""), "--pass_settings=0", "--resume=never")["warnings"]
+    assert "only as FMLAUNCH_RESUME" in warning

@@ -104,6 +104,8 @@ def launch_variables(
         "FMLAUNCH_TENSORBOARD_DIR": str(paths.tensorboard),
         "FMLAUNCH_DEVICE": topology.devices.kind,
     }
+    if not settings.bundled:  # Also for `auto`, or a run that a job launches would inherit that job's value.
+        variables["FMLAUNCH_RESUME"] = settings.text("resume") or "auto"
     if topology.is_remote:
         return variables
     # The user's own values win, and are repeated so that the printed command is complete.

@@ -38,6 +38,12 @@ def idle_settings(
             reason = "there is no entry or module"
         elif key in JOB_SPECS and settings.bundled:
             reason = JOB_SPECS[key].inert or _why_idle_in_trainer(key, job, device)
+        elif key == "resume":
+            if settings.text(key) not in ("auto", ""):
+                yield (
+                    f"resume reaches {settings.entry.target} only as FMLAUNCH_RESUME. It has no effect unless the "
+                    "script reads that, or calls launcher.callback.supervise."
+                )
         elif key in JOB_SPECS:
             reason = _why_idle_in_other_script(key, settings)
         if reason:
