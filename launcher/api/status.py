@@ -263,7 +263,7 @@ def _divergences(events: list[TrainerEvent]) -> list[Divergence]:
 def rank_sweep(work_dir: str, sweep: SweepRecord, name: str | None = None, highest: bool = False) -> list[SweepEntry]:
     """The best first, by the lowest or the `highest` of the number `name`.
 
-    With no name: by the evaluation's loss if every run that has trained has one, else by the last step's.
+    Runs that failed or were lost come after all others, however good their last number was.
     """
     entries = []
     for run in observe_runs([RunPaths(work_dir, run_id) for run_id in sweep.runs]):
@@ -275,11 +275,18 @@ def rank_sweep(work_dir: str, sweep: SweepRecord, name: str | None = None, highe
         raise InputError(f"No run of {sweep.name} has reported {name}.", f"They have: {', '.join(known)}.")
     if highest and not name:
         raise InputError("highest needs the name of a number.", "Give it with --rank_by.")
+    broken = [entry for entry in entries if entry.state in (RunState.FAILED, RunState.LOST)]
+    sound = [entry for entry in entries if entry.state not in (RunState.FAILED, RunState.LOST)]
+    return [*_by_merit(sound, name, highest), *_by_merit(broken, name, highest)]
+
+
+def _by_merit(entries: list[SweepEntry], name: str | None, highest: bool) -> list[SweepEntry]:
+    """With no name: by the evaluation's loss if every run that has trained has one, else by the last step's."""
     by_evaluation = all(entry.eval_loss is not None for entry in entries if entry.loss is not None)
 
     def merit(entry: SweepEntry) -> float:
         value = _numbers_of(entry).get(name or ("eval_loss" if by_evaluation else "loss"))
-        if value is None:
+        if value is None or math.isnan(value):
             return math.inf
         return -value if highest else value
 

@@ -7,6 +7,9 @@ import pytest
 from launcher.api.keywords import as_flags
 from launcher.api.sweeps import plan_sweep, with_commas_as_lists
 from launcher.config.dataset import training_sources
+from launcher.runs.events import Ended, RunState, Started
+from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.sweeps import SweepRecord, record_sweep
 from tests.support.files import write
 from tests.support.processes import started, wait_for
 from tests.support.training import paths
@@ -101,3 +104,22 @@ def test_each_run_of_a_sweep_gets_its_whole_mixture(flags, mixtures):
     write("two.yaml", "- path: a\n- path: b")
     sweep = plan_sweep({"config": "tiny", **flags}, [], max_runs=2, dry_run=True)
     assert [[one.path for one in training_sources(plan.job.data)[0]] for plan in sweep.to_start] == mixtures
+
+
+@pytest.mark.parametrize("how", [[], ["--rank_by=loss"], ["--rank_by=reward", "--highest"]])
+def test_runs_that_failed_or_were_lost_come_last_and_do_not_choose_the_measure(fm, how):
+    runs = {
+        "lost": (None, {"loss": 0.2, "reward": 8}),
+        "failed": (RunState.FAILED, {"loss": 0.1, "reward": 9}),
+        "overfitted": (RunState.FINISHED, {"loss": 1, "eval_loss": 4, "reward": 1}),
+        "good": (RunState.FINISHED, {"loss": 2, "eval_loss": 3, "reward": 2}),
+    }
+    for name, (outcome, numbers) in runs.items():
+        paths(name).logs.mkdir(parents=True)
+        Started(job="1", host="h", nnodes=1).append_to(paths(name).events)
+        if outcome:
+            Ended(outcome=outcome).append_to(paths(name).events)
+        Heartbeat(pid=0, rank=0, phase="training", step=1, time=0, **numbers).write(paths(name).progress)
+    record_sweep("data", SweepRecord(name="grid", runs={name: {} for name in runs}))
+    best = ["overfitted", "good"] if how == ["--rank_by=loss"] else ["good", "overfitted"]
+    assert [run["run_id"] for run in fm("status", "grid", "--json", *how).json] == [*best, "failed", "lost"]
