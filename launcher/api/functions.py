@@ -64,5 +64,7 @@ def sweep(
     at_a_time = None if parallel is None else as_count("parallel", parallel)
     flags = as_flags(settings, lists_are_swept=True)
     planned = sweeps.plan_sweep(flags, as_words(extra_args), as_count("max_runs", max_runs))
+    for member in planned.to_start:
+        member.insist_on_after()
     sweeps.start_sweep(planned, at_a_time)
     return Sweep(planned.record, planned.work_dir)

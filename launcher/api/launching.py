@@ -129,6 +129,7 @@ def start_in_background(plan: LaunchPlan) -> str | None:
 def launch_in_background(requested: Settings) -> RunPaths:
     """The whole of a launch that nobody watches. The paths are absolute."""
     plan = plan_launch(requested)
+    plan.insist_on_after()
     if admit(plan):
         for warning in plan.warnings:
             logger.warning(warning.text)

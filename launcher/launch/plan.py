@@ -61,6 +61,8 @@ class LaunchPlan:
     """The run that `after` names, if that has yet to finish."""
     is_unchecked: bool = False
     """Whether some of its checks have to wait for that."""
+    unmet_after: InputError | None = None
+    """Why a config's `after` is ignored. A warning says so; a caller who is shown no warnings gets this raised."""
 
     @property
     def run_id(self) -> str:
@@ -105,6 +107,12 @@ class LaunchPlan:
         if self.batch and stored.global_batch_size != self.batch.global_batch_size:
             changes.append(f"rows per step {stored.global_batch_size} -> {self.batch.global_batch_size}")
         return changes
+
+    def insist_on_after(self) -> None:
+        """For a launch whose warnings nobody may see."""
+        if self.unmet_after:
+            hint = f'{self.unmet_after.hint} With after="" it waits for none.'
+            raise InputError(f"The config's after cannot be met. {self.unmet_after.message}", hint)
 
     def with_findings(self, findings: Findings) -> "LaunchPlan":
         """With the warnings and problems of a later check."""
@@ -160,8 +168,10 @@ def make_plan(
     the job's own copies of its configs, and `code` is its snapshot.
     """
     findings = Findings(problems=[Problem(refusal, skippable=False) for refusal in requested.refusals])
-    if place is None:
-        requested = _without_foreign_after(requested)
+    unmet_after = _unmet_after(requested) if place is None else None
+    if unmet_after:
+        reason = f"this run starts at once. {unmet_after.message} {unmet_after.hint.rstrip('.')}"
+        requested = requested.ignoring("after", reason)
     settings = with_implied_values(requested)
     findings.warn(*settings.warnings)
 
@@ -229,17 +239,18 @@ def make_plan(
         problems=tuple(findings.problems),
         code=code,
         predecessor=predecessor,
+        unmet_after=unmet_after,
     )
 
 
-def _without_foreign_after(requested: Settings) -> Settings:
-    """A config may have had a key of that name, for another program, before it was a setting."""
+def _unmet_after(requested: Settings) -> InputError | None:
+    """Not raised, since a config may have had a key of that name, for another program, before it was a setting."""
     if requested.entry.after and requested.layer("after") < Layer.FLAGS and "after" not in requested.derived:
         try:
             find_whole_name(RunPaths.of(requested).work_dir, requested.entry.after)
         except InputError as error:
-            return requested.ignoring("after", f"{error.message} This run waits for none")
-    return requested
+            return InputError(error.message, f"{error.hint} For this run to wait, launch that one first.")
+    return None
 
 
 def awaits_model(settings: Settings) -> bool:

@@ -89,3 +89,19 @@ def test_a_run_that_does_not_exist_is_not_waited_for(fm):
     write(recorded("stage10", FINISHED).record, "{}")
     outcome = fm(*script(""), "--after=stage1")
     assert (outcome.status, "after: No run 'stage1'" in outcome.err) == (2, True)
+
+
+def test_a_config_that_names_no_run_starts_only_where_its_warning_is_shown(fm):
+    write(recorded("stage10", FINISHED).record, "{}")
+    write("train_configs/next.json", {"launch": {"after": "stage1"}})
+    flags = [*script(""), "--config=next"]
+    settings = {"config": "next", "entry": "run.py", "pass_settings": False}
+    for start in (api.launch, lambda **given: api.sweep(**given, seed=[1, 2])):
+        with pytest.raises(api.InputError, match="No run 'stage1'"):
+            start(**settings)
+    assert [run.id for run in api.runs()] == ["stage10"]
+    assert api.launch(**settings, after="").wait(60).state == "finished"
+
+    for outcome in (fm(*flags), fm("sweep", *flags, "--seed=1,2", "--dry-run")):
+        assert outcome.status == 0
+        assert all(words in outcome.err for words in ("next.json:", "starts at once", "Did you mean stage10?"))
