@@ -10,11 +10,28 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from launcher import callback, progress
-from launcher.callback import supervise
+from launcher.callback import ProgressCallback, supervise
 from launcher.runs.output_dir import WHOLE_MARK
 from tests.support.files import write
 
 SIZES = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+HANGS_ONCE = f"""
+import os, time
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from launcher.callback import supervise
+
+class Hangs(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        with open("steps", "a") as file:
+            print(state.global_step, file=file)
+        if len(open("steps").readlines()) == 4:
+            time.sleep(100)
+
+model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **{SIZES}))
+args = TrainingArguments(os.environ["FMLAUNCH_CHECKPOINT_DIR"], use_cpu=True, max_steps=6, save_steps=2)
+rows = [dict(input_ids=[1, 2], labels=[1, 2])] * 80
+supervise(Trainer(model, args, train_dataset=rows, callbacks=[Hangs()])).train()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +97,25 @@ def test_a_second_training_of_one_script_does_not_go_on_from_the_first():
     first.train()
     with pytest.raises(RuntimeError, match="already trained into own"):
         second.train()
+
+
+def test_the_callback_alone_gives_each_silence_its_allowance_and_saves_on_a_stop(monkeypatch):
+    reports = []
+    monkeypatch.setattr(progress, "report", lambda step=None, phase="training", **_: reports.append((step, phase)))
+    one = trainer(stop_at=3)
+    one.add_callback(ProgressCallback())
+    one.train()
+    assert reports[:4] == [(0, "compiling"), (1, "training"), (2, "saving"), (3, "saving")]
+    assert (reports[-1], steps_in("own")) == ((3, "finishing"), [2, 3])
+
+
+def test_a_trainer_that_hangs_is_restarted_from_its_checkpoint(fm, quick_starts):
+    write("trainer_script.py", HANGS_ONCE)
+    flags = ["--pass_settings=0", "--model_unique=run", "--hang_timeout=3", "--max_restarts=1"]
+    outcome = fm("--entry=trainer_script.py", *flags)
+    assert outcome.status == 0, outcome.err
+    assert fm("status", "run", "--json").json["attempts"][0]["diagnosis"]["kind"] == "hang"
+    assert Path("steps").read_text().split() == [*"0123", *"2345"]
 
 
 class FirstStep(TrainerCallback):

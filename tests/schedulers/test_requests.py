@@ -3,13 +3,14 @@
 import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from launcher.schedulers.slurm import Slurm
 from tests.support.files import write
-from tests.support.scripts import script
+from tests.support.scripts import logs, script
 
 SLURM = ["--scheduler=slurm", "--device=cpu", "--skip_checks"]
 PARTITION = "PartitionName=p Default=YES MaxTime=UNLIMITED MinNodes=0 MaxNodes=UNLIMITED TotalNodes=9"
@@ -37,6 +38,23 @@ def test_a_job_on_another_cluster_is_looked_for_and_cancelled_there(fm, programs
     assert "already queued" in fm("resume", "run").err
     assert fm("stop", "run").status == 0
     assert calls()[-1] == "scancel --clusters=far 12"
+
+
+@pytest.mark.parametrize(
+    ("code", "state"), [("SPECIAL_EXIT", "queued"), ("EXPEDITING", "queued"), ("REVOKED", "stopped")]
+)
+def test_slurms_rarer_states_are_not_taken_for_running(programs, code, state):
+    programs(squeue=f"echo '12|{code}|None'")
+    assert Slurm().job_statuses(["12"])["12"].state == state
+
+
+@pytest.mark.parametrize(("scheduler", "variable"), [("pbs", "PBS_NODEFILE"), ("lsf", "LSB_MCPU_HOSTS")])
+def test_a_job_that_gets_too_few_hosts_says_so_and_starts_nothing(dry, scheduler, variable):
+    text = dry(*script(""), f"--scheduler={scheduler}", "--device=cpu", "--nnodes=2", "--time=10")["script"]
+    hosts = {"pbs": str(write("hosts", "a\n")), "lsf": "a 4"}[scheduler]
+    env = os.environ | {variable: hosts, "PBS_JOBID": "1", "LSB_JOBID": "1"}
+    assert subprocess.run(["bash"], input=text, text=True, env=env, timeout=60).returncode == 1
+    assert "The job got 1 hosts, not 2: a" in (logs() / "job.log").read_text()
 
 
 def test_sbatchs_variables_do_not_beat_the_script_but_fill_its_gaps(fm, programs, monkeypatch):
