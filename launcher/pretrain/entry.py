@@ -64,6 +64,9 @@ def _train(args: list[str]) -> None:
     if FAULT_VARIABLE in os.environ:
         Weather(Path(os.environ[FAULT_VARIABLE]), RunPaths.around(Path(job.paths.save)).work_dir).begin()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(job.paths.cache_dir, "compile")))
+    if not (job.parallel.float8 or job.model.trust_remote_code):
+        # Wherever torchao is installed, transformers imports it, which makes the start a fifth longer.
+        sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
     # The imports make millions of objects that never die; collecting among them costs a tenth of the start.
     gc.disable()
     from launcher.pretrain.build import build_trainer
