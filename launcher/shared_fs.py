@@ -61,11 +61,17 @@ def drop_cached_pages(descriptor: int) -> None:
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def file_system_time(folder: Path) -> float | None:
+    """The time that a file changed there now would get. None where nothing can be written."""
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".now-") as probe:
+            return os.fstat(probe.fileno()).st_mtime
+    except OSError:
+        return None
+
+
 def age_of(path: Path) -> float | None:
     """Seconds since it was changed, with both times from the file system. None where nothing can be written."""
     changed = fresh_stat(path).st_mtime
-    try:
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".now-") as probe:
-            return os.fstat(probe.fileno()).st_mtime - changed
-    except OSError:
-        return None
+    now = file_system_time(path.parent)
+    return None if now is None else now - changed

@@ -10,7 +10,7 @@ from launcher.config.settings import SPECS, ReportedValue
 from launcher.errors import InputError, LaunchError
 from launcher.runs.checkpoints import list_checkpoints, read_checkpoint
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Software, Started, age_of_last_event
-from launcher.runs.goodput import TimeAccount, account_for_time, seconds_between
+from launcher.runs.goodput import TimeAccount, account_for_time, in_order, seconds_between
 from launcher.runs.heartbeat import Heartbeat, Phase
 from launcher.runs.history import StepHistory, read_history
 from launcher.runs.ids import list_runs
@@ -318,7 +318,7 @@ def _eval_loss(paths: RunPaths, reported: dict[str, float | None]) -> float | No
 
 def _attempts(paths: RunPaths, events: list[RunEvent]) -> list[Attempt]:
     attempts: list[Attempt] = []
-    for before, event in itertools.pairwise([*events[:1], *events]):
+    for before, event in itertools.pairwise([*events[:1], *in_order(events)]):
         if isinstance(event, Started):
             changes = describe_changes(paths, attempts[-1].software if attempts else None, event.software)
             attempts.append(

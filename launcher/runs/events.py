@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -11,7 +12,7 @@ from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, FailureKi
 from launcher.retry import passing_cause
 from launcher.runs.paths import RunPaths
 from launcher.runs.stop import StopReason
-from launcher.shared_fs import age_of, fresh_stat
+from launcher.shared_fs import age_of, file_system_time, fresh_stat
 from launcher.storage import RecordLine, read_lines, validate_line
 from launcher.strenum import StrEnum
 
@@ -99,6 +100,12 @@ class _Event(RecordLine):
 
     event: str
     time: float = Field(default_factory=time.time, ge=0, lt=1e11)  # No calendar can show a damaged one.
+    fs_time: float | None = Field(default=None, ge=0, lt=1e11)
+    """The same moment by the file system's clock, which all hosts share. Version 0.1.0 did not record it."""
+
+    def append_to(self, path: Path) -> None:
+        stamped = self.model_copy(update={"fs_time": self.fs_time or file_system_time(path.parent)})
+        RecordLine.append_to(stamped, path)
 
 
 class Submitted(_Event):
@@ -129,7 +136,7 @@ class Ended(_Event):
     """Grows whenever work has been kept, so that restarts without progress can be counted."""
     stop: Annotated[StopReason | None, BeforeValidator(lambda text: text or None)] = None
     seconds: float | None = None
-    """How long the attempt lasted, by a clock that cannot be set."""
+    """How long the attempt lasted, by a clock that cannot be set; if its node was lost, by the file system's."""
     suspect: str | None = None
     """The host that failed first, if the failure may be that host's fault."""
     is_bad_host: bool = False

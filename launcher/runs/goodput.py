@@ -36,6 +36,7 @@ def account_for_time(
     saving = sum(event.seconds for event in trainer_events if isinstance(event, Saved))
     evaluating = sum(event.seconds for event in trainer_events if isinstance(event, Evaluated))
 
+    events = in_order(events)
     # Each event begins a span that lasts until the next. The last lasts until now, or until the last sign of life.
     spans = [(event, seconds_between(event, following)) for event, following in itertools.pairwise(events)]
     if events:
@@ -56,10 +57,27 @@ def account_for_time(
     )
 
 
+def in_order(events: list[RunEvent]) -> list[RunEvent]:
+    """As they happened. The end of a lost attempt is recorded by the next, and so after that one's submission."""
+    ordered: list[RunEvent] = []
+    open_attempt: tuple[int, str] | None = None
+    for event in events:
+        if open_attempt and isinstance(event, Ended) and event.job == open_attempt[1]:
+            ordered.insert(open_attempt[0] + 1, event)
+            open_attempt = None
+            continue
+        if isinstance(event, Started):
+            open_attempt = len(ordered), event.job
+        ordered.append(event)
+    return ordered
+
+
 def seconds_between(event: RunEvent, following: RunEvent) -> float:
-    """An attempt is timed by its supervisor. A wait in the queue is as right as the two hosts' clocks agree."""
+    """An attempt is timed by its supervisor, and any other span by the file system, since two hosts mark its ends."""
     if isinstance(event, Started) and isinstance(following, Ended) and following.seconds is not None:
         return following.seconds
+    if event.fs_time is not None and following.fs_time is not None:
+        return max(0.0, following.fs_time - event.fs_time)
     return max(0.0, following.time - event.time)
 
 

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from launcher import console, retry
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, FailureKind, InputError, LaunchError
@@ -29,6 +30,7 @@ from launcher.runs.notify import notify
 from launcher.runs.record import make_folders, restore_record
 from launcher.runs.stop import StopMonitor, StopReason
 from launcher.runs.weather import Weather
+from launcher.shared_fs import fresh_stat
 from launcher.storage import write_text
 from launcher.supervisor.addresses import NoLeader, settle_addresses
 from launcher.supervisor.attempt import run_attempt
@@ -80,6 +82,16 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
                 return role(plan, context, stop, lease.fence, unfit).run()
             finally:
                 lease.release()
+
+
+@dataclass(frozen=True)
+class _End:
+    """When an attempt ended, as the fields of `Ended`."""
+
+    time: float
+    seconds: float | None
+    fs_time: float | None = None
+    """None for now."""
 
 
 class _Node:
@@ -219,7 +231,7 @@ class _LeadingNode(_Node):
             elif needs_nodes and self.stop.poll(now=True) in (None, StopReason.TERM):
                 leader.close(Verdict(status=EXIT_FAILED))
                 return EXIT_FAILED  # The next leader accounts for this.
-            ended = self._conclude(reports, time.time(), seconds=time.monotonic() - began)
+            ended = self._conclude(reports, _End(time.time(), time.monotonic() - began))
             if ended.next is NextAction.RESTART and not (ended.is_taken_out or needs_nodes):
                 if ended.diagnosis and ended.diagnosis.kind is FailureKind.PORT:
                     self.plan = self.plan.meeting_at(port=free_port())
@@ -241,7 +253,7 @@ class _LeadingNode(_Node):
         node = min(gone or missing)
         return [NodeReport(node=node, failures=[self.roll.diagnose(node, self._scheduler_name(node))]), *reports]
 
-    def _conclude(self, reports: list[NodeReport], ended_at: float, seconds: float | None = None) -> Ended:
+    def _conclude(self, reports: list[NodeReport], end: _End) -> Ended:
         """Decides what follows the attempt, and records and announces that."""
         job, events, stop = self.context.job, read_events(self.paths), self.stop.poll(now=True)
         if stop is StopReason.TERM and self.context.can_requeue and self.context.scheduler.is_being_preempted(job):
@@ -253,7 +265,9 @@ class _LeadingNode(_Node):
         restarts_used = restarts_without_progress(events, job, progress)
         decision = decide(self.policy, reports, stop, restarts_used, saved_step)
         ended = Ended(
-            time=ended_at,
+            time=end.time,
+            fs_time=end.fs_time,
+            seconds=end.seconds,
             outcome=decision.outcome,
             next=decision.next,
             step=step,
@@ -261,7 +275,6 @@ class _LeadingNode(_Node):
             job=job,
             progress=progress,
             stop=stop,
-            seconds=seconds,
         )
         self.fence.check(now=True)
         may_move = not stop and restarts_used < self.policy.max_restarts
@@ -326,7 +339,7 @@ class _LeadingNode(_Node):
             return None
         beat = Heartbeat.peek(self.paths.progress)
         step = beat.step if beat else 0
-        ended_at = max(last.time, beat.time) if beat else last.time
+        end = self._last_sign_of_life(last, beat)
         job_end = self.context.scheduler.read_job_log(self._job_log_since(last.log_offset))
         is_same_job = last.job == self.context.job
         if is_same_job and not job_end.on_purpose:
@@ -335,9 +348,11 @@ class _LeadingNode(_Node):
             lost_host = job_end.lost_host or self.context.lost_host
             host = lost_host if ends_survivors else self._scheduler_name(0) or last.host
             failure = lost_node(host, job_end.out_of_memory)
-            return self._conclude([NodeReport(node=0, step=step, failures=[failure])], ended_at)
+            return self._conclude([NodeReport(node=0, step=step, failures=[failure])], end)
         ended = Ended(
-            time=ended_at,
+            time=end.time,
+            fs_time=end.fs_time,
+            seconds=end.seconds,
             outcome=RunState.STOPPED if job_end.on_purpose else RunState.LOST,
             next=NextAction.REQUEUE if is_same_job else None,
             step=step,
@@ -348,6 +363,16 @@ class _LeadingNode(_Node):
         if is_same_job:
             notify(self.plan.recovery.on_event, self.paths, ended)
         return None
+
+    def _last_sign_of_life(self, started: Started, beat: Heartbeat | None) -> _End:
+        if started.fs_time is None:
+            return _End(max(started.time, beat.time) if beat else started.time, None)
+        # Not by the beat's own time: it may be of an earlier attempt, on another host.
+        try:
+            seconds = max(0.0, fresh_stat(self.paths.progress).st_mtime - started.fs_time)
+        except OSError:
+            seconds = 0.0
+        return _End(started.time + seconds, seconds, started.fs_time + seconds)
 
     def _job_log_size(self) -> int:
         try:

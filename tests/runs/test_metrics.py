@@ -1,4 +1,8 @@
-from launcher.runs.events import Ended, NextAction, RunState, Started, Submitted
+import time
+
+import pytest
+
+from launcher.runs.events import Ended, NextAction, RunState, Started, Submitted, read_events
 from launcher.runs.goodput import account_for_time
 from launcher.runs.history import read_history
 from launcher.runs.metrics import EvalMetrics, Saved, StepMetrics, lines_that_hold, read_metrics
@@ -15,8 +19,8 @@ def evaluation(number, loss=1.0):
     return EvalMetrics(step=number, eval_loss=loss, eval_perplexity=1, time=0)
 
 
-def started(time):
-    return Started(job="j", host="h", nnodes=1, time=time)
+def started(at):
+    return Started(job="j", host="h", nnodes=1, time=at)
 
 
 def test_going_back_to_a_step_voids_all_that_came_after_it():
@@ -61,3 +65,15 @@ def test_where_the_time_went():
 def test_a_lost_run_ran_until_its_last_step():
     account = account_for_time([started(100)], history_of(step(1, time=130)), [], RunState.LOST, 0)
     assert (account.useful, account.starting) == (10, 20)
+
+
+@pytest.mark.parametrize("offset", [7200, -7200])
+def test_a_wait_in_the_queue_is_right_however_wrong_a_hosts_clock(offset):
+    paths = RunPaths("data", "run")
+    paths.logs.mkdir(parents=True)
+    began = time.monotonic()
+    Submitted(scheduler="slurm").append_to(paths.events)
+    time.sleep(0.1)
+    started(time.time() + offset).append_to(paths.events)
+    queued = account_for_time(read_events(paths), history_of(), [], RunState.RUNNING, 0).queued
+    assert 0.05 < queued < time.monotonic() - began + 0.05

@@ -3,12 +3,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from launcher.hardware.network import free_port
+from launcher.runs.events import Started, Submitted
+from launcher.runs.paths import RunPaths
 from tests.support.files import read_lines, write
 from tests.support.processes import fmlaunch, processes_of, started, wait_for
 from tests.support.scripts import are_ready, lives, logs, script
@@ -178,3 +181,18 @@ def test_after_a_hang_on_gpus_the_flight_recorder_is_dumped_and_pointed_to(fm, g
     outcome = fm(*script(RECORDS_ITS_FLIGHT), "--hang_timeout=1")
     assert f"torchfrtrace {logs()}/flight-recorder" in outcome.err
     assert (logs() / "flight-recorder/rank_0").read_text() == "77"
+
+
+def test_a_lost_attempt_lasted_until_its_last_report_and_the_wait_for_the_next_counts_as_queued(fm):
+    paths, now = RunPaths("data", "run"), time.time()
+    # The lost host's clock was a day ahead.
+    write(paths.progress, {"pid": 1, "rank": 0, "phase": "training", "step": 5, "time": now + 86_400})
+    Started(job="lost", host="far", nnodes=1, time=now + 85_400, fs_time=now - 1000).append_to(paths.events)
+    os.utime(paths.progress, (0, now - 900))
+    Submitted(scheduler="slurm", fs_time=now - 300).append_to(paths.events)
+    assert fm(*script("")).status == 0
+    status = fm("status", "run", "--json").json
+    lost, next_one = status["attempts"]
+    assert (lost["outcome"], lost["seconds"]) == ("lost", pytest.approx(100))
+    assert status["seconds"]["starting"] == pytest.approx(100 + next_one["seconds"])
+    assert status["seconds"]["queued"] == pytest.approx(next_one["started"] - now + 300, abs=5)
