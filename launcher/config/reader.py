@@ -33,7 +33,7 @@ def read_text(path: Path) -> tuple[str, list[str]]:
     raw = retrying(read, f"read {path}")
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 10 MB, too large for a config.", "Is it a data file? Use --data.")
-    encoding = detect_content(raw).encoding
+    encoding = detect_content(_telling_lines(raw)).encoding
     if not encoding:
         raise InputError(f"{path} is not a text file.", "Is it the right file? Save it as plain text, in UTF-8.")
     try:
@@ -43,6 +43,13 @@ def read_text(path: Path) -> tuple[str, list[str]]:
         raise InputError(f"{path}:{line}: cannot tell the file's encoding.", "Save it as UTF-8.") from None
     guess = describe_guess(path, encoding, text)
     return text, [f"{guess} If that is wrong, save it as UTF-8."] if guess else []
+
+
+def _telling_lines(raw: bytes) -> bytes:
+    """Amid a config's English keys, chardet takes a Chinese path or comment for Western letters."""
+    if raw.isascii() or b"\0" in raw:  # UTF-16 and UTF-32 cannot be cut at a byte.
+        return raw
+    return b"".join(line for line in raw.splitlines(keepends=True) if not line.isascii())
 
 
 def read_config(path: Path) -> tuple[object, list[str]]:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from launcher.config.fields import SettingsGroup, setting, specs_of
 from launcher.config.job import TrainJob
 from launcher.config.layers import resolve
+from launcher.config.locate import BUNDLED, TRAIN
 from launcher.config.loose_json import plain
 from launcher.config.reader import read_config, read_section
 from launcher.config.settings import SPECS, Settings, StoredSettings
@@ -154,3 +155,13 @@ def test_the_same_slips_in_a_released_setting_are_errors(content):
 def test_every_setting_that_the_first_release_lacked_is_marked_as_added():
     record = json.loads((FIXTURES / "format-1/lab/data/checkpoints/logs/tuned/run.json").read_text())
     assert [key for key, spec in SPECS.items() if not spec.added] == list(record["settings"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [*(("gbk", name) for name in ("数据", "训练数据", "语料", "中文")), ("cp1252", "données"), ("cp1252", "Größe")],
+)
+def test_a_single_word_in_a_legacy_encoding_is_read_as_the_first_release_read_it(encoding, name):
+    text = (BUNDLED / TRAIN / "tiny.json").read_text().replace("{", f'{{\n"data": "{name}/a.jsonl",', 1)
+    content, (warning,) = read_config(write("a.json", text.encode(encoding)))
+    assert (content["data"], name in warning) == (f"{name}/a.jsonl", True)
