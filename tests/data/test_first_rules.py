@@ -1,7 +1,9 @@
 """A run that was begun before the corrections to chats goes on, and a new one never gets its tokens."""
 
+import bz2
 import shutil
 
+import pyarrow
 import pytest
 
 from launcher.data.cache import keys
@@ -29,6 +31,14 @@ def test_it_goes_on_with_its_own_tokens_while_they_are_cached(begun, capfd):
     assert find_checkpoint(paths("begun").checkpoints, 3).manifest.data_rules == 1
     shutil.rmtree("data/cache/v1/rows")
     assert train("begun", **FLAGS) == pytest.approx(expected_losses("unbroken"), abs=1e-5)
+
+
+def test_packed_files_that_those_rules_passed_over_do_not_change_its_data(begun):
+    line = b'{"text": "packed too"}\n'  # The folder has an .xz file already.
+    write("chats/c.jsonl.zst", pyarrow.compress(line, "zstd", asbytes=True))
+    write("chats/d.jsonl.bz2", bz2.compress(line))
+    assert train("begun", **FLAGS) == pytest.approx(expected_losses("unbroken"), abs=1e-5)
+    assert documents("chats", max_length=64).count("<s>[packed too</s>]") == 2
 
 
 def test_without_them_it_goes_on_from_the_same_row_of_the_corrected_ones(begun, capfd):
