@@ -57,9 +57,13 @@ def read_csv(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
 
 
 def _copying(lines: Iterable[str], into: list[str]) -> Iterator[str]:
-    """Python's reader does not say which lines it took for a row that it then refused."""
+    """Python's reader does not say which lines it took for a row that it then refused, and limits only each cell."""
+    chars = 0
     for line in lines:
+        chars = len(line) + (chars if into else 0)
         into.append(line)
+        if chars > MAX_RECORD_CHARS:
+            raise csv.Error("too long a row")
         yield line
 
 
