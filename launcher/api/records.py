@@ -13,7 +13,8 @@ from launcher.launch.resolve import PATH_KEYS
 from launcher.runs.chains import has_trained
 from launcher.runs.ids import find_run
 from launcher.runs.paths import RunPaths
-from launcher.runs.record import differs_from_its_copies, read_record
+from launcher.runs.record import is_altered, read_record
+from launcher.runs.record_copies import how_to_restore
 
 # Where one launch ran, and what it was allowed to pass over, says nothing about the next.
 OF_ONE_LAUNCH = ("node_rank", "master_addr", "skip_checks", "dependency", "restart_data")
@@ -50,8 +51,8 @@ def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] | N
     paths = paths.absolute()
     record = read_record(paths)
     settings = record.requested.without(*OF_ONE_LAUNCH)
-    if differs_from_its_copies(record, paths):
-        hint = f"Copy the newest file of {paths.launches} over it. If you have edited it on purpose, empty that folder."
+    if is_altered(paths):
+        hint = f"{how_to_restore(paths)} If you have edited it on purpose, empty {paths.launches}."
         raise InputError(f"{paths.record} differs from every launch's own record.", hint, FailureKind.DAMAGE)
     if has_trained(paths):
         settings = settings.without("after")

@@ -11,7 +11,8 @@ from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, ExportMark, FileChecksums
 from launcher.runs.metrics import Committed, Saved, read_trainer_events
 from launcher.runs.paths import RunPaths
-from launcher.runs.record import RunRecord, differs_from_its_copies
+from launcher.runs.record import RunRecord, is_altered
+from launcher.runs.record_copies import how_to_restore, is_sound, list_copies
 from launcher.storage import Record
 
 OF_TENSORS = "A resume passes this checkpoint over."
@@ -20,6 +21,7 @@ OF_PINNED = "A rollback goes back to an earlier one, if there is one."
 OF_SIDE_FILE = "A resume needs none of it, and writes it again."
 OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
 OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
+OF_COPY = "If it is the latest launch's, copy run.json over it; otherwise remove it."
 OF_UNREADABLE = "It may be whole. Verify again once the file system works."
 
 
@@ -92,9 +94,12 @@ def _file_damage(folder: Path, files: FileChecksums, remedy: str) -> Iterator[Da
 
 def _record_damage(paths: RunPaths) -> Iterator[Damage]:
     record = RunRecord.read(paths.record)
-    if not record or differs_from_its_copies(record, paths):
+    if not record or is_altered(paths):
         problem = "differs from every launch's own record" if record else "is garbled"
-        yield Damage(path=str(paths.record), problem=problem, remedy=f"Copy the newest of {paths.launches} over it.")
+        yield Damage(path=str(paths.record), problem=problem, remedy=how_to_restore(paths))
+    for copy in list_copies(paths):
+        if not is_sound(copy):
+            yield Damage(path=str(copy), problem="fails its checksum", remedy=OF_COPY)
 
 
 def _checkpoint_damage(folder: Path, readable: list[Checkpoint]) -> Iterator[Damage]:

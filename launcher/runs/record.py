@@ -1,6 +1,7 @@
 """What each launch leaves in the log folder: its settings, command, versions and git state; and its job's id."""
 
 import itertools
+import logging
 import os
 import platform
 import socket
@@ -14,8 +15,18 @@ from launcher.errors import InputError
 from launcher.retry import retrying
 from launcher.runs.events import Ended, Started, read_events
 from launcher.runs.paths import RunPaths
-from launcher.shared_fs import list_fresh
-from launcher.storage import Record, RecordFile
+from launcher.runs.record_copies import (
+    checksum_in_name,
+    checksum_of,
+    copy_path,
+    how_to_restore,
+    is_sound,
+    list_copies,
+    own_copy,
+)
+from launcher.storage import Record, RecordFile, write_text
+
+logger = logging.getLogger(__name__)
 
 RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy")
 
@@ -130,7 +141,7 @@ def record_launch(paths: RunPaths, requested: Settings, plan: DryRun, code: Code
         git=_git_state(),
         code=code,
     )
-    record.write(paths.launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json")
+    record.write(copy_path(paths, record.to_json()))
     record.write(paths.record)
 
 
@@ -145,33 +156,41 @@ def restore_record(paths: RunPaths) -> bool:
     if not trained:
         return False
     # Node 0 records each launch just before it starts, so both times are from one clock.
-    launches = map(RunRecord.read, paths.launches.glob("*.json"))
-    earlier = [one for one in launches if one and one.host == trained[-1].host and one.time <= trained[-1].time]
-    record = max(earlier, key=lambda launch: launch.time, default=None)
-    if not record or record == RunRecord.read(paths.record):
+    launches = {copy: RunRecord.read(copy) for copy in list_copies(paths) if is_sound(copy)}
+    host, began = trained[-1].host, trained[-1].time
+    earlier = [(one.time, copy) for copy, one in launches.items() if one and one.host == host and one.time <= began]
+    if not earlier:
         return False
-    record.write(paths.record)
+    _, copy = max(earlier)
+    if launches[copy] == RunRecord.read(paths.record):
+        return False
+    # As it is, since its checksum would not fit it with the fields of a later release.
+    retrying(lambda: write_text(paths.record, copy.read_text()), f"write {paths.record}")
     return True
 
 
 def read_record(paths: RunPaths) -> RunRecord:
+    """In the place of a garbled one, its copy."""
     record = RunRecord.read(paths.record)
-    if not record and not any(paths.launches.glob("*.json")) and not paths.record.exists():
+    if record:
+        return record
+    if not list_copies(paths) and not paths.record.exists():
         hint = "If it is a sweep's, start the sweep again: that goes on with what is unfinished."
         raise InputError(f"Run {paths.run_id} has no record: it never started, or its folder was removed.", hint)
+    copy = own_copy(paths)
+    record = RunRecord.read(copy) if copy else None
     if not record:
-        raise InputError(f"{paths.record} is damaged.", f"Copy the newest file of {paths.launches} over it.")
+        raise InputError(f"{paths.record} is damaged.", how_to_restore(paths))
+    logger.warning(f"{paths.record} is damaged, so its copy {copy} is used.")
     return record
 
 
-def differs_from_its_copies(record: RunRecord, paths: RunPaths) -> bool:
-    """Each record is written twice, and the copy serves as its checksum."""
-    try:
-        names = retrying(lambda: list_fresh(paths.launches), f"list {paths.launches}")
-    except OSError:
+def is_altered(paths: RunPaths) -> bool:
+    """Whether run.json can be read, but is not as any launch wrote it. Version 0.1.0 left only copies to compare."""
+    record, checksum, copies = RunRecord.read(paths.record), checksum_of(paths.record), list_copies(paths)
+    if not record or not copies or checksum in map(checksum_in_name, copies):
         return False
-    copies = sorted((name for name in names if name.endswith(".json")), reverse=True)
-    return bool(copies) and not any(RunRecord.read(paths.launches / name) == record for name in copies)
+    return not any(RunRecord.read(copy) == record for copy in copies if not checksum_in_name(copy))
 
 
 def _versions() -> dict[str, str]:

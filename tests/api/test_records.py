@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -67,3 +68,45 @@ def test_restart_data_applies_neither_to_a_restart_nor_to_a_later_resume(fm):
     assert (status["restarts"], "data has changed" in status["diagnosis"]["cause"]) == (1, True)
     outcome = fm("resume", "run", "--train_iters=200")
     assert (outcome.status, "--restart_data" in outcome.err) == (2, True)
+
+
+def learning_rate_of_a_resume(fm):
+    return fm("resume", "run", "--dry-run", "--json").json["settings"]["lr"]["value"]
+
+
+def damage(file):
+    file.write_text(file.read_text().replace("0.25", "0.35"))
+
+
+def test_a_damaged_copy_is_told_from_a_damaged_record_and_never_takes_its_place(fm):
+    recorded_plan(lr=0.25)
+    (copy,) = paths().launches.iterdir()
+    damage(copy)
+    assert [one["path"] for one in json.loads(fm("verify", "run", "--json").out)["damage"]] == [str(copy)]
+    assert learning_rate_of_a_resume(fm) == 0.25
+    for content in (copy.read_text(), "garbled"):
+        paths().record.write_text(content)
+        assert fm("resume", "run", "--dry-run").status == 2
+
+
+def test_a_damaged_record_is_replaced_by_its_own_copy_and_not_by_the_newest(fm):
+    recorded_plan(lr=0.25)
+    (own,) = paths().launches.iterdir()
+    recorded_plan(lr=0.5)
+    paths().record.write_text(own.read_text()[:-9])
+    assert learning_rate_of_a_resume(fm) == 0.25
+
+    paths().record.write_text(own.read_text())
+    damage(paths().record)
+    refused = fm("resume", "run", "--dry-run")
+    assert (refused.status, f"{own} over it" in refused.err) == (2, True)
+    shutil.rmtree(paths().launches)
+    assert learning_rate_of_a_resume(fm) == 0.35
+
+
+def test_a_copy_of_the_first_release_has_no_checksum_and_is_compared(fm):
+    recorded_plan(lr=0.25)
+    next(paths().launches.iterdir()).rename(paths().launches / "20250101-120000-ab12.json")
+    assert (learning_rate_of_a_resume(fm), fm("verify", "run").status) == (0.25, 0)
+    damage(paths().record)
+    assert fm("resume", "run", "--dry-run").status == 2
