@@ -32,6 +32,7 @@ def run(options):
         f"{len(recovered)} of {options.faults} recovered, {sum(bool(fault['also']) for fault in recovered)} of them "
         f"double; {survivors()} orphans; "
         f"{sum(not fault['checkpoint_whole'] for fault in recovered)} damaged latest checkpoints; "
+        f"{sum(bool(fault['unmet']) for fault in drill['faults'])} faults of the disk that no rank met; "
         f"largest difference in loss {drill['largest_difference']}; the run {drill['state']}"
     )
     for fault in drill["faults"]:

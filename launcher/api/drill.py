@@ -5,10 +5,9 @@ import math
 import os
 import random
 import shutil
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from launcher.api.drill_observer import FaultResult, Observer
 from launcher.api.trials import run_trial, trial_name, trial_plan
 from launcher.config.layers import Flags, resolve
 from launcher.config.locate import BUNDLED, DATASET, MODEL, TRAIN
@@ -16,14 +15,12 @@ from launcher.config.settings import SPECS, Settings
 from launcher.config.training import SeedSettings
 from launcher.errors import LaunchError
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.events import Ended, RunState, Started, read_events
-from launcher.runs.faults import DealtFault, Fault, FaultSchedule, PlannedFault
-from launcher.runs.metrics import TrainingStarted, kept_steps, latest_step, read_trainer_events
+from launcher.runs.events import RunState, Started, read_events
+from launcher.runs.faults import Fault, FaultSchedule, PlannedFault
+from launcher.runs.metrics import kept_steps
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import make_folders
 from launcher.storage import Record
-from launcher.units import duration
 
 logger = logging.getLogger(__name__)
 
@@ -51,26 +48,6 @@ SMALL_RUN = {
 }
 # Of the user's training settings, those that change what a fault meets.
 LAYOUT_KEYS = ("tp_size", "replicas", "async_save", "precision", "offload", "seed", "hang_timeout")
-
-
-@dataclass
-class FaultResult:
-    fault: Fault
-    also: Fault | None = None
-    """A second one, at the same moment."""
-    rank: int | None = None
-    step: int | None = None
-    """The last before the fault; until it is dealt, the one that it waits for."""
-    dealt: bool = False
-    recovery_s: float | None = None
-    """From the fault to the next step. None if none came."""
-    repeated: int | None = None
-    """Steps that had to be made again."""
-    failure: str | None = None
-    """The diagnosis, if the run ended as failed and the drill launched it again."""
-    checkpoint_whole: bool = False
-    same_losses: bool = False
-    """As the unbroken run's, up to the next fault."""
 
 
 class DrillReport(Record):
@@ -112,16 +89,16 @@ def run_drill(flags: Flags, extra_args: Sequence[str], fault_count: int | None) 
     logger.info(f"Training again, under {len(faults)} faults ...")
     make_folders(broken.paths)
     FaultSchedule(faults=faults).write(broken.paths.fault_schedule)
-    observer = _Observer(broken.paths, faults)
+    observer = Observer(broken.paths, faults)
     run = run_trial(broken, observer.look)
     # Only a scheduler that requeues takes a preempted run up again by itself.
     while run.state is not RunState.FINISHED and observer.claim_relaunch():
         run = run_trial(broken, observer.look)
-    observer.look()
+    results = observer.results(has_finished=run.state is RunState.FINISHED)
     if run.diagnosis:
         logger.info(run.diagnosis.describe())
 
-    report = _report(unbroken.paths, broken.paths, observer.results, run.state)
+    report = _report(unbroken.paths, broken.paths, results, run.state)
     shutil.rmtree(broken.job.paths.cache_dir, ignore_errors=True)
     if report.passed:
         for paths in (unbroken.paths, broken.paths):
@@ -151,69 +128,6 @@ def _plan_both_runs(user: Settings, fault_count: int) -> tuple[LaunchPlan, Launc
     return unbroken, trial_plan(user, f"{name}-broken", {**flags, "allow_faults": True, "cache_dir": own_cache})
 
 
-class _Observer:
-    """Notes how each fault goes, by this process's own clock. The nodes deal them by themselves."""
-
-    def __init__(self, paths: RunPaths, faults: list[PlannedFault]) -> None:
-        self.results = [
-            FaultResult(fault.kinds[0], next(iter(fault.kinds[1:]), None), fault.rank, fault.step) for fault in faults
-        ]
-        self._paths = paths
-        self._current: DealtFault | None = None
-        self._seen_at = self._looked_at = time.monotonic()
-        self._trainings_before = 0
-        self._relaunched_for: int | None = None
-
-    def look(self) -> None:
-        dealt = DealtFault.peek(self._paths.dealt_fault)
-        is_new = dealt is not None and dealt != self._current
-        self._look_for_recovery(is_overtaken=is_new)
-        if dealt and is_new:
-            # One that ends no attempt may have come and gone between two looks.
-            for missed in self.results[self._current.number + 1 if self._current else 0 : dealt.number]:
-                missed.dealt = missed.checkpoint_whole = True
-                missed.recovery_s, missed.repeated = time.monotonic() - self._looked_at, 0
-            self._current, self._seen_at = dealt, time.monotonic()
-            self._trainings_before = len(self._trainings())
-            self.results[dealt.number].dealt = True
-            self.results[dealt.number].step = dealt.step
-        self._looked_at = time.monotonic()
-
-    def claim_relaunch(self) -> bool:
-        """Whether the run has ended for a preemption of ours, for which it has not been launched again yet."""
-        self.look()
-        fault = self._current
-        if not fault or Fault.PREEMPT not in fault.kinds or self._relaunched_for == fault.number:
-            return False
-        self._relaunched_for = fault.number
-        end = read_events(self._paths)[-1]
-        if isinstance(end, Ended) and end.diagnosis:
-            self.results[fault.number].failure = end.diagnosis.cause
-        return True
-
-    def _trainings(self) -> list[TrainingStarted]:
-        return [event for event in read_trainer_events(self._paths) if isinstance(event, TrainingStarted)]
-
-    def _look_for_recovery(self, is_overtaken: bool) -> None:
-        """`is_overtaken` says that the next fault has come, which it does only to a run that has got further."""
-        fault = self._current
-        if not fault or self.results[fault.number].recovery_s is not None:
-            return
-        restarts = self._trainings()[self._trainings_before :]
-        latest = latest_step(self._paths.metrics)
-        if any(kind.ends_attempt for kind in fault.kinds):
-            is_training = restarts and latest and latest.time > restarts[-1].time  # Both are from rank 0's clock.
-        else:
-            is_training = latest and latest.step > fault.step
-        if not (is_training or is_overtaken):
-            return
-        result = self.results[fault.number]
-        result.recovery_s = time.monotonic() - self._seen_at
-        result.repeated = sum(restart.undone for restart in restarts)
-        result.checkpoint_whole = not any(one.damage() for one in list_checkpoints(self._paths.checkpoints)[:1])
-        logger.info(f"  {' and '.join(fault.kinds)} at step {fault.step}: training after {duration(result.recovery_s)}")
-
-
 def _first_start(paths: RunPaths) -> float | None:
     return next((event.time for event in read_events(paths) if isinstance(event, Started)), None)
 
@@ -224,10 +138,9 @@ def _report(unbroken: RunPaths, broken: RunPaths, results: list[FaultResult], st
     next_faults = [result.step for result in results[1:]]
     for result, until in zip(results, [*next_faults, None], strict=True):
         result.same_losses = all(found.get(line.step) == line.loss for line in reference[:until])
-    recovered = all(one.recovery_s is not None and one.same_losses and one.checkpoint_whole for one in results)
     differences = [abs(found[line.step] - line.loss) for line in reference if line.step in found]
     return DrillReport(
-        passed=state is RunState.FINISHED and recovered,
+        passed=state is RunState.FINISHED and all(result.passed for result in results),
         state=state,
         faults=results,
         cold_start_s=reference[0].time - (_first_start(unbroken) or reference[0].time),

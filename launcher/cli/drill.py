@@ -2,7 +2,8 @@
 
 import click
 
-from launcher.api.drill import DrillReport, FaultResult, run_drill
+from launcher.api.drill import DrillReport, run_drill
+from launcher.api.drill_observer import FaultResult
 from launcher.cli.options import SettingsCommand, json_option, print_json
 from launcher.config.layers import Flags
 from launcher.config.values import as_text
@@ -31,8 +32,10 @@ def _describe(report: DrillReport) -> str:
 
 
 def _row(result: FaultResult) -> tuple[str, ...]:
-    if result.recovery_s is not None:
-        recovery = duration(result.recovery_s)
+    if result.dealt and not result.took_effect:
+        recovery = "NOT MET"
+    elif result.recovery_s is not None:
+        recovery = duration(result.recovery_s) + ("" if result.checkpoint_whole else ", NO WHOLE CHECKPOINT")
     else:
         recovery = "NONE" if result.dealt else "NOT DEALT"
     losses = "same" if result.same_losses else "DIFFER"

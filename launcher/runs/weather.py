@@ -7,13 +7,14 @@ import errno
 import os
 import random
 import resource
+import signal
 import socket
 import sys
 import threading
 import time
 from pathlib import Path
 
-from launcher.runs.faults import DealtFault, Fault
+from launcher.runs.faults import DealtFault, Fault, FaultLog
 
 LOOK_S = 0.05
 ERRORS, ERROR_SHARE = 5, 0.3
@@ -26,25 +27,31 @@ TRUE_TIME = time.time
 
 
 class Weather:
-    def __init__(self, fault_file: Path, work_dir: str) -> None:
+    def __init__(self, fault_file: Path, work_dir: str, is_rank: bool = True) -> None:
+        """Only what a rank runs into is noted, since it is the ranks that read and write the checkpoints."""
+        self._is_rank = is_rank
+        self._log = FaultLog(Path(os.path.abspath(fault_file)))
         self._fault_file = fault_file
         self._work_dir = os.path.abspath(work_dir) + os.sep
-        self._number: int | None = None
+        self._fault: DealtFault | None = None
         self._errors_left = {Fault.READ_ERRORS: 0, Fault.WRITE_ERRORS: 0}
         self._dice = random.Random()
         self._limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def begin(self) -> None:
-        """For the rest of the process's life."""
+        """For the rest of the process's life. It needs the main thread."""
+        # The kernel sends this for each write that it refuses.
+        signal.signal(signal.SIGXFSZ, lambda *_: self._note_met(Fault.FULL_DISK))
+        signal.siginterrupt(signal.SIGXFSZ, False)
         self._watcher.start()
         sys.addaudithook(self._on_event)
 
     def _watch(self) -> None:
         while True:
             fault = DealtFault.peek(self._fault_file)
-            if fault and fault.number != self._number:
-                self._number = fault.number
+            if fault and fault != self._fault:
+                self._fault = fault
                 self._bring_on(fault)
             time.sleep(LOOK_S)
 
@@ -58,6 +65,10 @@ class Weather:
             resource.setrlimit(resource.RLIMIT_FSIZE, (ROOM_WHEN_FULL_BYTES, self._limits[1]))
             time.sleep(FULL_S)
             resource.setrlimit(resource.RLIMIT_FSIZE, self._limits)
+
+    def _note_met(self, kind: Fault) -> None:
+        if self._is_rank and self._fault:
+            self._log.note_met(self._fault, kind)
 
     def _on_event(self, event: str, arguments: tuple[object, ...]) -> None:
         if event == "open":
@@ -74,6 +85,10 @@ class Weather:
             or threading.current_thread() is self._watcher
         ):
             return
-        if os.path.abspath(path).startswith(self._work_dir) and self._dice.random() < ERROR_SHARE:
+        folder = os.path.dirname(os.path.abspath(path))
+        if not (folder + os.sep).startswith(self._work_dir) or folder == str(self._log.folder):
+            return
+        if self._errors_left[kind] == ERRORS or self._dice.random() < ERROR_SHARE:  # The first is not left to chance.
             self._errors_left[kind] -= 1
+            self._note_met(kind)
             raise OSError(errno.EIO, os.strerror(errno.EIO), str(path))

@@ -14,13 +14,16 @@ from launcher.launch.plan import LaunchPlan
 from launcher.retry import retrying
 from launcher.runs.checkpoints import UNFINISHED, list_checkpoints
 from launcher.runs.events import Started, read_events
-from launcher.runs.faults import FAULT_VARIABLE, DealtFault, Fault, FaultSchedule
+from launcher.runs.faults import FAULT_VARIABLE, DealtFault, Fault, FaultLog, FaultSchedule
 from launcher.runs.heartbeat import Phase
+from launcher.runs.metrics import TrainingStarted, read_trainer_events
 from launcher.supervisor.heartbeats import Heartbeats
 
 SAVE_WATCH_S = 1
 # More than from one of the drill's saves to the next.
 STEPS_BETWEEN_FAULTS = 12
+# The next fault would end one of the disk that no rank has run into yet.
+STEPS_TO_TAKE_EFFECT = 45
 DAMAGE_EVERY_BYTES = 2048
 WITH_KILL = (Fault.KILL_RANK, Fault.KILL_IN_SAVE, Fault.READ_ERRORS, Fault.DAMAGED_CHECKPOINT)
 
@@ -33,6 +36,7 @@ class FaultDealer:
         schedule = FaultSchedule.read(plan.paths.fault_schedule)
         self._faults = schedule.faults if schedule else []
         self._last = DealtFault.read(plan.paths.dealt_fault)
+        self._log = FaultLog(plan.paths.dealt_fault)
         self._has_ended_attempt = False
 
     @property
@@ -54,14 +58,20 @@ class FaultDealer:
         earliest = max(fault.step, last.step + STEPS_BETWEEN_FAULTS if last else 0)
         if beat.phase not in (Phase.TRAINING, Phase.SAVING) or beat.step < earliest:
             return
+        if last and beat.step < last.step + STEPS_TO_TAKE_EFFECT and not self._log.has_taken_effect(last):
+            return
         attempts = sum(isinstance(event, Started) for event in read_events(self._paths))
-        if last and last.attempts == attempts and any(kind.ends_attempt for kind in last.kinds):
+        if last and last.attempts == attempts and last.ends_attempt:
             return  # Another node's has yet to take effect.
+        trainings = sum(isinstance(event, TrainingStarted) for event in read_trainer_events(self._paths))
         if Fault.KILL_IN_SAVE in fault.kinds and not self._await_save():
             return
         with contextlib.suppress(psutil.Error):
             self._strike(fault.kinds, self._heartbeats.processes[local_rank])
-        self._has_ended_attempt = any(kind.ends_attempt for kind in fault.kinds)
+        latest = next(iter(list_checkpoints(self._paths.checkpoints)), None)
+        if latest and Fault.DAMAGED_CHECKPOINT in fault.kinds:
+            _damage(latest.path / max(latest.tensor_files))
+        self._has_ended_attempt = fault.ends_attempt
         self._last = DealtFault(
             kinds=fault.kinds,
             rank=fault.rank,
@@ -69,8 +79,10 @@ class FaultDealer:
             number=number,
             host=socket.gethostname(),
             attempts=attempts,
+            trainings=trainings,
+            saves=latest.sequence if latest else 0,
         )
-        self._last.write(self._paths.dealt_fault, durable=False)
+        self._log.add(self._last)
 
     def _strike(self, kinds: tuple[Fault, ...], worker: psutil.Process) -> None:
         torchrun = psutil.Process(worker.ppid())
@@ -81,9 +93,6 @@ class FaultDealer:
         if Fault.PREEMPT in kinds:
             os.kill(os.getpid(), signal.SIGUSR1)
         cache = Path(self._plan.job.paths.cache_dir)
-        if Fault.DAMAGED_CHECKPOINT in kinds:
-            latest = list_checkpoints(self._paths.checkpoints)[0]
-            _damage(latest.path / max(latest.tensor_files))
         if Fault.DAMAGED_CACHE in kinds:
             for shard in cache.rglob("*.shard"):
                 _damage(shard)

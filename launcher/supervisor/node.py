@@ -73,7 +73,7 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
                     plan = with_checked_snapshot(plan)
                     plan = settle_addresses(plan, stop)
                     if plan.recovery.allow_faults:
-                        Weather(plan.paths.absolute().dealt_fault, plan.paths.work_dir).begin()
+                        Weather(plan.paths.absolute().dealt_fault, plan.paths.work_dir, is_rank=False).begin()
                 except NoLeader:
                     raise
                 except LaunchError as problem:

@@ -10,3 +10,4 @@ def test_the_drill_recovers_from_each_fault_bit_for_bit(fm, monkeypatch):
     assert (len(faults), report["largest_difference"]) == (11, 0)
     assert [faults[kind]["repeated"] for kind in ("preemption", "full disk", "damaged cache")] == [0, 0, 0]
     assert faults["damaged checkpoint"]["repeated"] >= 10
+    assert all(one["took_effect"] and one["checkpoint_whole"] and not one["unmet"] for one in faults.values())
