@@ -21,7 +21,7 @@ from launcher.launch.plan import LaunchPlan, awaits_model
 from launcher.retry import retrying
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import Code
-from launcher.storage import RecordFile, digest, write_text
+from launcher.storage import RecordFile, digest, read_range, write_text
 
 
 class FrozenJob(RecordFile):
@@ -96,8 +96,9 @@ class FrozenJob(RecordFile):
         folder, files = self.file.parent, {}
         for key, content in self.configs.items():
             path = folder / f"{key}-{digest(content, 12)}.json"
-            if not os.path.exists(path):
-                _write(path, json.dumps(content, indent=1))
+            text = json.dumps(content, indent=1)
+            if read_range(path, 0, len(text) + 1) != text.encode():  # One from an earlier start may be damaged.
+                _write(path, text)
             files[key] = str(path)
         return files
 

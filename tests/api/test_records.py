@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from launcher.config.layers import resolve
 from launcher.launch.frozen_job import FrozenJob
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.record import make_folders, record_launch
+from tests.support.faults import flip_bit
 from tests.support.files import pairs, write, write_lines
 from tests.support.processes import processes_of, started, wait_for
 from tests.support.training import as_args, paths, small_flags, train
@@ -110,3 +112,11 @@ def test_a_copy_of_the_first_release_has_no_checksum_and_is_compared(fm):
     assert (learning_rate_of_a_resume(fm), fm("verify", "run").status) == (0.25, 0)
     damage(paths().record)
     assert fm("resume", "run", "--dry-run").status == 2
+
+
+def test_a_jobs_damaged_config_is_written_again():
+    job = FrozenJob.of(recorded_plan())
+    file = Path(job.thaw_configs()["model_config"])
+    content = file.read_bytes()
+    flip_bit(file)
+    assert Path(job.thaw_configs()["model_config"]).read_bytes() == content
