@@ -24,7 +24,7 @@ USUAL = {
     "data": data.run,
     "chats": chats.run,
 }
-NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to_loss}
+NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to_loss, "muon": shakespeare.muon}
 ON_REQUEST = {
     "recovery": recovery.run,
     "supervisors": supervisors.run,

@@ -1,5 +1,6 @@
 """nanoGPT's CPU recipe: 0.8M parameters on Tiny Shakespeare, by characters, with the last tenth held out."""
 
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,9 @@ LENGTH = 64
 BATCH = 12
 STEPS = 2000
 RECIPE = {"batch_size": BATCH, "train_iters": STEPS, "lr": 1e-3, "warmup_iters": 100, "lr_scheduler": "cosine"}
+DECAY = {"lr_scheduler": "warmupstabledrop", "drop_iters": 0.6, "lr_floor": 0}
+RATES = (1.5e-3, 3e-3, 6e-3)
+MUON_TARGET = 1.57
 QUICK = {
     "batch_size": 10,
     "train_iters": 700,
@@ -38,7 +42,7 @@ def split(path):
 def ours(**flags):
     """Returns the held-out loss, and the seconds from the launch until it was known. The token cache is cold."""
     files = {"data": "train.txt", "eval_data": "held.txt", "text_unit": "file", "cache_dir": harness.new_run_id()}
-    done, lines = launch(config="tiny", max_length=LENGTH, save=False, device="cpu", **files, **flags)
+    done, lines = launch(config="tiny", max_length=LENGTH, save=False, device="cpu", **files | flags)
     return lines[-1]["eval_loss"], lines[-1]["time"] - done.began
 
 
@@ -47,6 +51,23 @@ def quality(options):
     losses = [ours(**RECIPE, seed=seed)[0] for seed in range(options.repeats)]
     verdict = "met" if max(losses) <= OUR_TARGET else "MISSED"
     print(f"Held-out loss on nanoGPT's budget, over seeds: {spread(losses, 3)}; at most {OUR_TARGET}, {verdict}")
+
+
+def muon(options):
+    """Each optimizer gets the same search, on the tenth before the held-out one, which is then trained on too."""
+    text, cut = split(options.text)
+    Path("search.txt").write_text(text[: cut * 8 // 9])
+    Path("tuning.txt").write_text(text[cut * 8 // 9 : cut])
+    for optimizer in ("adamw", "muon"):
+        recipe = RECIPE | DECAY | {"optimizer": optimizer}
+        tuning = {lr: ours(**recipe | {"lr": lr}, data="search.txt", eval_data="tuning.txt")[0] for lr in RATES}
+        best = min(tuning, key=tuning.get)
+        losses = [ours(**recipe | {"lr": best}, seed=seed)[0] for seed in range(options.repeats)]
+        searched = ", ".join(f"{loss:.3f} at {lr:g}" for lr, loss in tuning.items())
+        verdict = "met" if statistics.median(losses) <= MUON_TARGET else "MISSED"
+        print(
+            f"{optimizer}: held-out loss {spread(losses, 3)}; at most {MUON_TARGET}, {verdict}; tuning gave {searched}"
+        )
 
 
 def time_to_loss(options):

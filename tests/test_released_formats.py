@@ -90,6 +90,11 @@ def test_a_finished_run_stays_finished_and_goes_on_from_its_checkpoint(fm):
     assert losses("tuned") == pytest.approx(expected_losses("longer"), abs=1e-5)
 
 
+def test_a_run_keeps_the_defaults_of_its_release(fm):
+    settings = fm("resume", "tuned", "--train_iters=4", "--dry-run", "--json").json["settings"]
+    assert (settings["use_checkpoint"]["value"], settings["compile"]["value"]) == (True, False)
+
+
 def test_a_sweep_goes_on_with_the_runs_that_it_had(fm):
     listing = fm("sweep", "--config=tiny", "--entry=fit.py", "--model_unique=grid", "--lr=1,3", "--dry-run", "--json")
     assert [(run["run_id"], run["to_start"]) for run in listing.json["runs"]] == [

@@ -39,6 +39,7 @@ SMALL_RUN = {
     "max_length": 128,
     "lr": 3e-3,
     "use_checkpoint": False,
+    "compile": False,
     "deterministic": True,
     "save_iters": 10,
     "save_total_limit": 2,

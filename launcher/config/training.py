@@ -5,13 +5,14 @@ Each class is one group of a `TrainJob`. A new field becomes a flag, a config ke
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from launcher.config.fields import SettingsGroup, setting
 
 DivergenceAction = Literal["warn", "stop", "rollback"]
 MatmulLibrary = Literal["torch", "onednn"]
 Recomputation = Literal["auto", "none", "selective", "full"]
+OptimizerName = Literal["adamw", "muon"]
 Precision = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "warmupstabledrop", "warmupstableexp", "noam", "linear", "constant"]
 TOKENISED_ONCE = "data is tokenised once, into a cache; dataloader_num_workers sets the readers"
@@ -148,6 +149,9 @@ class OptimizerSettings(TrainerGroup):
     adam_beta2: float = setting(0.95, "Decay of Adam's second moment.", ge=0, lt=1)
     clip_grad: float = setting(1.0, "Limit of the gradient's norm; 0 for none.", ge=0)
     max_skipped_updates: int = setting(5, "End the run after this many skipped steps in a row.", ge=1)
+    optimizer: OptimizerName = setting(
+        "adamw", "`muon` trains the blocks' matrices, and leaves the rest to AdamW at the same rate.", added=True
+    )
 
 
 class ParallelSettings(TrainerGroup):
@@ -182,6 +186,11 @@ class ParallelSettings(TrainerGroup):
         "auto", "What multiplies fp32 matrices on a CPU. `auto`: the quicker on this machine.", added=True
     )
     float8: bool = setting(False, "Float8 products in the blocks, through torchao.", added=True)
+
+    @field_validator("use_checkpoint")
+    @classmethod
+    def _as_the_wrapper_has_it(cls, value: bool | Recomputation) -> bool | Recomputation:
+        return value == "full" if value in ("none", "full") else value
 
     @property
     def recomputation(self) -> Recomputation:

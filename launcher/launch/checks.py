@@ -25,7 +25,7 @@ from launcher.launch.plan import LaunchPlan
 from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
-from launcher.runs.resume import check_same_rows
+from launcher.runs.resume import check_same_optimizer, check_same_rows
 from launcher.sizing.compatibility import check_speed_settings
 from launcher.sizing.fit import fits, suggestions, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
@@ -124,6 +124,8 @@ def _check_training(plan: LaunchPlan, findings: Findings) -> None:
     if plan.start:
         with findings.collecting():
             check_same_rows(job, plan.start)
+        with findings.collecting():
+            check_same_optimizer(plan.start, job)
     if model and not job.data.only_run_dataloader:
         findings.warn(*other_config_warnings(weights, model))
         _check_positions(model, job.batch.max_length, findings)

@@ -13,7 +13,7 @@ from launcher import console, progress
 from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import BatchLayout, batch_layout
-from launcher.config.training import OptimizerSettings, ParallelSettings, Precision
+from launcher.config.training import ParallelSettings, Precision
 from launcher.data.config import DataConfig
 from launcher.data.mistakes import likely_mistakes, short_run_warnings
 from launcher.data.prepare import check_position
@@ -30,7 +30,6 @@ from launcher.pretrain.distributed.context import DistributedContext, init_distr
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.parallelize import parallelize
 from launcher.pretrain.distributed.shared_data import prepare_shared_data
-from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.divergence.guard import DivergenceGuard
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.initial_state import initial_state
@@ -40,20 +39,20 @@ from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
 from launcher.pretrain.model.positions import extend_positions, with_fitting_default
 from launcher.pretrain.model.probe import probe
-from launcher.pretrain.model.recipe import ModelRecipe
-from launcher.pretrain.model.structure import count_parameters, stored_tensors, trained_parameters
+from launcher.pretrain.model.structure import count_parameters, stored_tensors
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.model.tying import untie_as_stored
 from launcher.pretrain.model.weights import open_weights
-from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.base import Optimizer
+from launcher.pretrain.optim.build import build_optimizer
 from launcher.pretrain.optim.lr_schedule import LRSchedule
 from launcher.pretrain.optim.scaler import LossScaler
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.speed.applying import apply_choices
 from launcher.pretrain.speed.choosing import SpeedChooser
 from launcher.pretrain.trainer import Trainer
-from launcher.runs.manifest import LaunchManifest, TrainState
-from launcher.runs.resume import Start, changes_since
+from launcher.runs.manifest import LaunchManifest
+from launcher.runs.resume import Start, changes_since, check_same_optimizer
 from launcher.sizing.compatibility import check_speed_settings
 from launcher.sizing.learning_rate import advise_lr
 from launcher.sizing.policy import resolve_offload, resolve_precision
@@ -104,8 +103,9 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     # Before the optimizer has its memory, which leaves room for the checks.
     speed = apply_choices(chooser, choices, model, traits, data.train)
     objective = speed.objective
-    working_copies = model.working_copies if speed.compiles_optimizer else None
-    optimizer = build_optimizer(hf_model, job.optimizer, recipe_for(launch.spec), state, working_copies)
+    optimizer = build_optimizer(
+        model, job.optimizer, recipe_for(launch.spec), state.adam_step, speed.compiles_optimizer
+    )
     if launch.start.checkpoint:
         optimizer_state = optimizer.state_dict() if launch.start.keeps_optimizer else {}
         load_checkpoint(launch.start.checkpoint, stored_tensors(hf_model), optimizer_state, job.model.strict_state_dict)
@@ -148,16 +148,6 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     )
 
 
-def build_optimizer(
-    model: PreTrainedModel,
-    settings: OptimizerSettings,
-    recipe: ModelRecipe,
-    state: TrainState,
-    working_copies: WorkingCopies | None = None,
-) -> AdamW:
-    return AdamW(trained_parameters(model), settings, recipe.lr_multiplier, state.adam_step, working_copies)
-
-
 def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     """Joins the other ranks, and settles what the job leaves open. The model is still on the meta device."""
     if job.parallel.deterministic:
@@ -165,6 +155,7 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
         torch.use_deterministic_algorithms(True)
     context = init_distributed(job.parallel)
     start = verified_start(job.checkpoint, job.model.pretrained_model, _checkpoint_folder(job), context)
+    check_same_optimizer(start, job)
     layout = batch_layout(job.batch, context.dims, start.stored_batch)
 
     trust_remote_code = job.model.trust_remote_code
@@ -302,7 +293,7 @@ def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
 
 
 def _build_checkpointer(
-    launch: _Launch, model: ParallelModel, optimizer: AdamW, data: RunData, peak_lr: float, metrics: MetricsLogger
+    launch: _Launch, model: ParallelModel, optimizer: Optimizer, data: RunData, peak_lr: float, metrics: MetricsLogger
 ) -> Checkpointer | None:
     folder = _checkpoint_folder(launch.job)
     if not folder:

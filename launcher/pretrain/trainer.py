@@ -22,7 +22,7 @@ from launcher.pretrain.metrics.logger import MetricsLogger, StepReport
 from launcher.pretrain.metrics.totals import Accumulator, PendingTotals, Totals
 from launcher.pretrain.model.inputs import MicroBatch
 from launcher.pretrain.objective import NextTokenObjective
-from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.base import Optimizer
 from launcher.pretrain.optim.clipping import clip_divisor, local_squared_grad_norm
 from launcher.pretrain.optim.lr_schedule import LRSchedule
 from launcher.pretrain.optim.scaler import LossScaler
@@ -56,7 +56,7 @@ class Trainer:
     model: ParallelModel
     objective: NextTokenObjective
     dataloader: DataLoader
-    optimizer: AdamW
+    optimizer: Optimizer
     lr_schedule: LRSchedule
     scaler: LossScaler
     metrics: MetricsLogger

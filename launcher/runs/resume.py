@@ -285,6 +285,18 @@ def data_has_changed(step: int, what: str) -> InputError:
     )
 
 
+def check_same_optimizer(start: Start, job: TrainJob) -> None:
+    if not (start.checkpoint and start.keeps_optimizer):
+        return
+    before, now = start.checkpoint.manifest.settings.get("optimizer", "adamw"), job.optimizer.optimizer
+    if before != now:
+        path = start.checkpoint.path
+        raise InputError(
+            f"{path} has the state of {before}, which {now} cannot go on from.",
+            f"Pass --optimizer {before}; or take its weights alone into a new run, with --resume_ckpt {path}.",
+        )
+
+
 def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
     """A line such as `lr 0.1 -> 0.2` for each setting that matters and has changed."""
     changes = []

@@ -77,6 +77,7 @@ def workload_of(
         offload=resolve_offload(parallel, shape.parameters, dims, gpu.memory_bytes if gpu else None),
         speed=leanest_choices(parallel, shape.layers, shape.vocabulary, gpu is not None, compiles),
         on_gpu=gpu is not None,
+        optimizer=job.optimizer.optimizer,
     )
     return as_chosen(work, gpu) if gpu else work
 

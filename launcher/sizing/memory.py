@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass, replace
 
 from launcher.config.parallel import BatchLayout, ParallelDims
-from launcher.config.training import ParallelSettings, Precision
+from launcher.config.training import OptimizerName, ParallelSettings, Precision
 from launcher.runs.speed import SpeedChoices
 from launcher.sizing.policy import FP32_BYTES, STATE_BYTES, defers_reduction
 from launcher.sizing.shape import Shape
@@ -32,6 +32,7 @@ class Workload:
     offload: bool
     speed: SpeedChoices
     on_gpu: bool = True
+    optimizer: OptimizerName = "adamw"
 
     @property
     def element_bytes(self) -> int:
@@ -122,6 +123,8 @@ def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
     shape, size = work.shape, work.element_bytes
     own = 0 if work.offload else FP32_BYTES * work.own_parameters
     optimizer = 2 * own
+    if work.optimizer == "muon" and not work.offload:  # It has one moment where Adam has two.
+        optimizer -= FP32_BYTES * shape.layers * shape.block_matrices / work.dims.model_shards
     fsdp = _fsdp_bytes(work)
     earlier_gradients, block_gradients = _gradient_bytes(work, own)
     head_gradient = size * shape.embedding

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import launcher
 from launcher.config.fields import SettingsGroup, setting, specs_of
 from launcher.config.job import TrainJob
 from launcher.config.layers import resolve
@@ -106,7 +107,7 @@ def test_any_value_is_refused_or_survives_text_storage_and_pydantic(key, raw):
         assert parse_value(SPECS[key], as_text(value), "here") == value
     settings = Settings().derive("test", **{key: value})
     stored = json.loads(json.dumps(settings.to_stored().to_json()))
-    assert Settings.from_stored(StoredSettings.model_validate(stored), "0.1.0") == settings
+    assert Settings.from_stored(StoredSettings.model_validate(stored), launcher.__version__) == settings
     groups = (settings.names, settings.entry, settings.machines, settings.scheduler, settings.recovery)
     in_groups = [group.to_values() for group in (*groups, TrainJob.from_values(settings.values))]
     assert [values[key] for values in in_groups if key in values] == [value]

@@ -212,12 +212,18 @@ def test_a_block_compiles_whole(model):
     assert compiled == pytest.approx(train(model=model, lr=2e-3, compile=False), abs=0.02)
 
 
+@pytest.mark.parametrize("flags", [{"compile": True}, {"offload": True}], ids=str)
+def test_muon_keeps_the_losses_of_fp32(flags):
+    common = {"model": WIDE, "lr": 2e-3, "optimizer": "muon"}
+    assert train("other", **common, **flags) == pytest.approx(train(**common, precision="fp32"), abs=0.02)
+
+
 def test_float8_follows_bf16():
     pytest.importorskip("torchao")
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no float8")
     flags = {"model": WIDE, "lr": 1e-3, "train_iters": 30, "eval_share": 0.1}
-    in_float8, in_bf16 = train("float8", **flags, float8=True), train(**flags, compile=True)
+    in_float8, in_bf16 = train("float8", **flags, float8=True, compile=None), train(**flags, compile=True)
     assert in_float8 == pytest.approx(in_bf16, rel=0.01)
     assert in_float8 != in_bf16
 

@@ -19,11 +19,12 @@ REAL = [
     ("tied", 1, "fp32", 8, 128, False, {}),
     ("tied", 4, "fp32", 2, 256, True, {"grad_accum": 2}),
     ("small", 4, "fp32", 4, 256, False, {"tp_size": 2}),
-    ("small", 1, "bf16", 4, 256, False, {"memory_gib": 99}),
+    ("small", 1, "bf16", 1, 64, False, {"memory_gib": 99}),
     ("small", 4, "fp32", 4, 256, "selective", {"memory_gib": 99, "grad_accum": 2}),
 ]
 FAKE = [
     ("8b", 8, "bf16", 1, 4096, True, {}),
+    ("8b", 8, "bf16", 1, 2048, True, {"optimizer": "muon"}),
     ("8b", 8, "bf16", 1, 8192, False, {}),
     ("8b", 1024, "bf16", 2, 4096, True, {"replicas": 16}),
     ("8b", 16, "bf16", 4, 4096, False, {"tp_size": 4}),
@@ -49,7 +50,7 @@ def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(case):
         "use_checkpoint": recomputation,
         **more_settings,
     }
-    memory_gib = settings.pop("memory_gib", 0)  # What the choices for speed may plan with.
+    memory_gib = settings.pop("memory_gib", 0)
     [(tracked, estimated)] = call_on_ranks(1, tracked_and_estimated_bytes, ranks, case in FAKE, settings, memory_gib)
     print(f"tracked {tracked / 2**30:.3f} GiB, estimated {estimated / tracked:.1%} of that")
     assert estimated == pytest.approx(tracked, rel=0.1)

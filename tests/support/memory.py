@@ -37,7 +37,23 @@ class StorageTracker(MemTracker):
 
 
 def tracked_and_estimated_bytes(ranks, fake, settings, memory_gib):
-    """Call it in a process that has no process group."""
+    with trainer_and_batches(ranks, fake, settings, memory_gib) as (trainer, batches):
+        tracker = StorageTracker()
+        with torch.no_grad():
+            state = [*trainer.model.hf_model.parameters(), *trainer.optimizer.state_dict().values()]
+            copies = trainer.model.working_copies
+            state += map(copies.of, trainer.model.hf_model.parameters()) if copies else []
+            tracker.track_external(*map(local_shard, state))
+        with tracker:
+            trainer.forward_backward_optimize(batches, lr=1e-3)
+    tracked = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    workload = dataclasses.replace(trainer.metrics.memory.workload, on_gpu=fake)
+    return tracked, estimate_memory(workload).tensors
+
+
+@contextlib.contextmanager
+def trainer_and_batches(ranks, fake, settings, memory_gib):
+    """Enter it in a process that has no process group. `memory_gib` is what the choices for speed may plan with."""
     # With its opening and end tokens, this document fills a row.
     data = {"data": str(write("one-row.txt", "x" * (settings["max_length"] - 1))), "tokenizer_path": "bytes"}
     # Only another thread is outside the fake mode, and so reads rows with values.
@@ -54,16 +70,8 @@ def tracked_and_estimated_bytes(ranks, fake, settings, memory_gib):
         with contextlib.closing(trainer.dataloader.steps(trainer.state)) as steps:
             batches = next(steps)
         assert batches[0].tokens == settings["batch_size"] * settings["max_length"]
-        tracker = StorageTracker()
-        with torch.no_grad():
-            state = [*trainer.model.hf_model.parameters(), *trainer.optimizer.state_dict().values()]
-            tracker.track_external(*map(local_shard, state))
-        with tracker:
-            trainer.forward_backward_optimize(batches, lr=1e-3)
+        yield trainer, batches
     dist.destroy_process_group()
-    tracked = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    workload = dataclasses.replace(trainer.metrics.memory.workload, on_gpu=fake)
-    return tracked, estimate_memory(workload).tensors
 
 
 def _on_real_tensors(function):
@@ -89,7 +97,7 @@ def _without_what_needs_values(memory_gib):
         patch.object(build, "probe", traits),
         patch.object(context, "new_control_group", lambda _: None),
         patch.object(context.DistributedContext, "all_gather", lambda _, value, group=None: [value]),
-        patch.object(mfu, "peak_flops", lambda _: 1.0),
+        patch.object(mfu, "peak_flops", lambda *_: 1.0),
         patch.object(kernels, "problem_of", lambda *_: None),
         patch.object(choosing.SpeedChooser, "_own_memory", lambda _: memory_gib * 2**30),
     ):

@@ -31,6 +31,7 @@ FLAGS = {
     "warmup_iters": 2,
     "inspect_iters": 0,
     "use_checkpoint": 0,
+    "compile": 0,
 }
 
 

@@ -13,8 +13,6 @@ CARRIED_KEYS = ("model_config", "weight_decay", "offload")
 def wrapper_args(job: TrainJob, bundled: bool = False) -> list[str]:
     """The order matters to scripts that read sys.argv. `bundled` adds what only our own entry point can take."""
     values, paths = job.to_values(), job.paths
-    if job.parallel.recomputation in ("none", "full"):
-        values["use_checkpoint"] = job.parallel.recomputation == "full"
 
     def flags(*keys: str) -> list[str]:
         words = []

@@ -14,7 +14,7 @@ from launcher.pretrain.checkpoint.load import by_checkpoint_key, load_checkpoint
 from launcher.pretrain.checkpoint.save import CheckpointWriter
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model.structure import stored_tensors
-from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.base import Optimizer
 from launcher.runs import checkpoints
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.lease import check_inherited_claim
@@ -34,7 +34,7 @@ class Checkpointer:
         settings: CheckpointSettings,
         *,
         model: ParallelModel,
-        optimizer: AdamW,
+        optimizer: Optimizer,
         hf_files: Callable[[], HfFiles],
         precision: Precision,
         start: Start,

@@ -17,7 +17,7 @@ from launcher.pretrain.metrics.parameter_stats import parameter_table
 from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.metrics.tensorboard import TensorBoardWriter
 from launcher.pretrain.metrics.totals import Totals
-from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.base import Optimizer
 from launcher.retry import StorageError
 from launcher.runs.append_log import AppendLog
 from launcher.runs.lease import Claim, Fence
@@ -71,7 +71,7 @@ class MetricsLogger:
         settings: LoggingSettings,
         paths: JobPaths,
         *,
-        optimizer: AdamW,
+        optimizer: Optimizer,
         memory: MemoryMonitor,
         stragglers: StragglerDetector,
         first_step: int,
@@ -93,7 +93,7 @@ class MetricsLogger:
         self._inspect_log = AppendLog(self.log_dir / INSPECT)
         self._fence = Fence(Claim.inherited(), CLAIM_HOLDS_S)
         if self.context.is_main:
-            self._mfu_meter = MfuMeter.of(model.hf_model, self.context)
+            self._mfu_meter = MfuMeter.of(model.hf_model, self.context, paths.cache_dir)
             if paths.tensorboard:
                 self._tensorboard = TensorBoardWriter(paths.tensorboard, first_step)
 

@@ -10,7 +10,7 @@ from launcher.hardware.gpu_specs import recognise_gpu
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.metrics.totals import Totals
 from launcher.pretrain.model.structure import layer_values
-from launcher.pretrain.speed.timing import time_products
+from launcher.pretrain.speed.timing import machine_timing
 from launcher.sizing.shape import training_flops
 
 
@@ -24,9 +24,11 @@ class MfuMeter:
     """Per second, of all ranks."""
 
     @classmethod
-    def of(cls, model: PreTrainedModel, context: DistributedContext) -> "MfuMeter":
+    def of(cls, model: PreTrainedModel, context: DistributedContext, cache_dir: str) -> "MfuMeter":
         return cls(
-            _matrix_parameters(model), _attention_width(model.config), context.world_size * peak_flops(context.device)
+            _matrix_parameters(model),
+            _attention_width(model.config),
+            context.world_size * peak_flops(context.device, cache_dir),
         )
 
     def mfu(self, totals: Totals, seconds: float) -> float:
@@ -50,7 +52,7 @@ def _attention_width(config: PreTrainedConfig) -> int:
     return sum(heads * head_dim if head_dim else width or 0 for heads, head_dim, width in layers if heads)
 
 
-def peak_flops(device: torch.device) -> float:
-    """The maker's figure for a GPU that is known; otherwise the best of a few matrix products."""
+def peak_flops(device: torch.device, cache_dir: str) -> float:
+    """The maker's figure for a GPU that is known; otherwise that of the machine's timing."""
     card = recognise_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return card.tflops * 1e12 if card and card.tflops else max(time_products(device, rounds=2).values())
+    return card.tflops * 1e12 if card and card.tflops else machine_timing(device, cache_dir).best_rate(device)

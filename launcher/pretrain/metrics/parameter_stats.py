@@ -9,13 +9,13 @@ from launcher.config.parallel import ParallelDims
 from launcher.console import columns
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.shards import count_copies, local_shard
-from launcher.pretrain.optim.adamw import AdamW
+from launcher.pretrain.optim.base import Optimizer
 
 HEADINGS = ("name", "shape", "max", "min", "std", "mean", "grad_std", "grad_mean")
 
 
 @torch.no_grad()
-def parameter_table(optimizer: AdamW, context: DistributedContext, step: int) -> str:
+def parameter_table(optimizer: Optimizer, context: DistributedContext, step: int) -> str:
     """Of the whole parameters, however they are sharded. Every rank calls this."""
     parameters = optimizer.parameters
     own = torch.stack(

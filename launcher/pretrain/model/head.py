@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class SeparateHead(nn.Linear):
-    """A head that is an FSDP unit of its own. Its matrix is whole only within a call, so the call takes any function."""
+    """A head that is an FSDP unit of its own. Its matrix is whole only within a call, which takes any function."""
 
     def forward(self, input: Tensor, compute: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
         return compute(input, self.weight) if compute else super().forward(input)

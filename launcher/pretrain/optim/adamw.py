@@ -54,7 +54,6 @@ class AdamW:
             self._groups[group].append(name)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The live tensors, for a checkpoint to save or fill. Its keys are stored, and read KIND.PARAMETER."""
         state = {f"exp_avg.{name}": tensor for name, tensor in self.exp_avg.items()}
         state.update({f"exp_avg_sq.{name}": tensor for name, tensor in self.exp_avg_sq.items()})
         return state
@@ -69,10 +68,6 @@ class AdamW:
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: Tensor, found_inf: Tensor) -> None:
-        """Divides the gradients by `grad_scale` and applies them; or, if `found_inf`, changes nothing.
-
-        Both are scalars on the device, so that the host need not wait for them.
-        """
         grad_scale = grad_scale.to(self._device, torch.float32)
         found_inf = found_inf.to(self._device, torch.float32)
         self._undivided = {}
@@ -94,7 +89,6 @@ class AdamW:
 
     @torch.no_grad()
     def applied_gradient(self, name: str) -> Tensor | None:
-        """This rank's part of what the last step applied: unscaled, clipped, and in fp32."""
         grad = self.parameters[name].grad
         if grad is None:
             return None

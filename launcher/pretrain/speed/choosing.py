@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from launcher.pretrain.model.structure import blocks_of, count_parameters, has_e
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.speed.timing import machine_timing
-from launcher.runs.manifest import TrainState
+from launcher.runs.manifest import CheckpointManifest, TrainState
 from launcher.runs.paths import SPEED
 from launcher.runs.resume import Start
 from launcher.runs.speed import SpeedChoices, SpeedRecord
@@ -53,7 +53,7 @@ class SpeedChooser:
     def choose(self) -> SpeedChoices:
         """Every rank calls this. It says what it chose, and why."""
         memory_bytes = min(self.context.all_gather(self._own_memory()))
-        choices, reasons = self.context.run_on_main(lambda: self._inherited() or self._fresh(memory_bytes))
+        choices, reasons = self.context.run_on_main(lambda: self._inherited(memory_bytes) or self._fresh(memory_bytes))
         for line in self._describe(choices, reasons):
             logger.info(line)
         return choices
@@ -79,6 +79,7 @@ class SpeedChooser:
             offload=self.offload,
             speed=choices,
             on_gpu=self.context.on_gpu,
+            optimizer=self.job.optimizer.optimizer,
         )
 
     @property
@@ -102,8 +103,11 @@ class SpeedChooser:
             return float(torch.cuda.get_device_properties(self.context.device).total_memory)
         return HOST_MEMORY_SHARE * usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
-    def _inherited(self) -> tuple[SpeedChoices, dict[str, str]] | None:
+    def _inherited(self, memory_bytes: float) -> tuple[SpeedChoices, dict[str, str]] | None:
         record = SpeedRecord.read(Path(self.job.paths.log_dir, SPEED))
+        stored = self.start.stored
+        if not record and stored and self.start.is_own:
+            return self._as_saved(stored, memory_bytes)
         # A run that starts anew with another length is another run.
         if (
             not record
@@ -118,6 +122,16 @@ class SpeedChooser:
         if parallel.matmul_library != "auto":
             choices = choices.changed(matmul_library=parallel.matmul_library)
         return choices, dict.fromkeys(["use_checkpoint", "compile", "matmul_library"], INHERITED)
+
+    def _as_saved(self, stored: CheckpointManifest, memory_bytes: float) -> tuple[SpeedChoices, dict[str, str]] | None:
+        """Version 0.1.0 chose nothing, and its checkpoints have the settings that it ran with."""
+        before, parallel = stored.settings, self.job.parallel
+        if not isinstance(before["use_checkpoint"], bool) or not isinstance(before["compile"], bool):
+            return None
+        changes = {key: before[key] for key in ("use_checkpoint", "compile") if getattr(parallel, key) == "auto"}
+        as_before = replace(self, job=replace(self.job, parallel=parallel.model_copy(update=changes)))
+        choices, reasons = as_before._fresh(memory_bytes)
+        return choices, reasons | dict.fromkeys(changes, INHERITED)
 
     def _fresh(self, memory_bytes: float) -> tuple[SpeedChoices, dict[str, str]]:
         reasons = {}
@@ -168,8 +182,7 @@ class SpeedChooser:
         rank_tokens = self.layout.global_batch_size * max_length / self.context.world_size
         flops = self._steps * rank_tokens * shape.flops_per_token(max_length) if self._steps else None
         timing = machine_timing(self.context.device, self.job.paths.cache_dir)
-        threads = 1 if self.context.on_gpu else torch.get_num_threads()
-        if not compiling_pays(flops, threads * max(timing.flops_per_s.values()), self.context.on_gpu):
+        if not compiling_pays(flops, timing.best_rate(self.context.device), self.context.on_gpu):
             return False, "the run is too short to repay it"
         sample = self.rows.batch(0, SAMPLED_ROWS)
         fill = len(sample.inputs) / max(1, len(sample.row_lengths) * max_length)

@@ -27,6 +27,10 @@ class MachineTiming(RecordFile):
     flops_per_s: dict[MatmulLibrary, float]
     """Of a whole GPU, or of one thread of a CPU."""
 
+    def best_rate(self, device: torch.device) -> float:
+        """Of this rank, with all its threads."""
+        return max(self.flops_per_s.values()) * (1 if device.type == "cuda" else torch.get_num_threads())
+
     @property
     def quickest_library(self) -> MatmulLibrary:
         leads = self.flops_per_s.get("onednn", 0) > ONEDNN_MUST_LEAD_BY * self.flops_per_s["torch"]
@@ -61,18 +65,16 @@ def describe_machine(device: torch.device) -> str:
 def _time_alone(device: torch.device) -> dict[MatmulLibrary, float]:
     """A timing is kept for good, so a busy moment must not spoil it: a CPU is timed by one thread's own clock."""
     if device.type == "cuda":
-        return time_products(device, ROUNDS)
+        return _time_products(device, time.perf_counter)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return time_products(device, ROUNDS, time.thread_time)
+        return _time_products(device, time.thread_time)
     finally:
         torch.set_num_threads(threads)
 
 
-def time_products(
-    device: torch.device, rounds: int, clock: Callable[[], float] = time.perf_counter
-) -> dict[MatmulLibrary, float]:
+def _time_products(device: torch.device, clock: Callable[[], float]) -> dict[MatmulLibrary, float]:
     """Each library's best rate, in FLOP/s, over the three products of a linear layer's two passes."""
     tokens, width, dtype = (8192, 4096, torch.float16) if device.type == "cuda" else (1024, 512, torch.float32)
     generator = torch.Generator(device).manual_seed(0)
@@ -89,7 +91,7 @@ def time_products(
             onednn_weight_grad(inputs, inputs.clone()),
         )
     rates = dict.fromkeys(libraries, 0.0)
-    for _ in range(rounds):  # In turn, so that a noisy moment hits them alike.
+    for _ in range(ROUNDS):  # In turn, so that a noisy moment hits them alike.
         for name, products in libraries.items():
             began = clock()
             products()[-1][0, 0].item()  # Reading a number waits for the GPU.

@@ -13,13 +13,14 @@ from launcher.errors import InputError, LaunchError
 from launcher.pretrain.build import build_trainer
 from launcher.pretrain.model.onednn import OneDnnLinear
 from launcher.pretrain.speed import choosing, compiling, timing
+from launcher.runs.speed import SpeedRecord
 from launcher.sizing.memory import estimate_memory
 from tests.pretrain.helpers import LLAMA, spoil, stop_after
 from tests.pretrain.ranks import call_on_ranks, on_ranks
-from tests.support.files import write
+from tests.support.files import ROOT, write
 from tests.support.training import entry_args, losses, paths, train, trainer
 
-AUTO = {"use_checkpoint": None}
+AUTO = {"use_checkpoint": None, "compile": None}
 LONG = {"train_iters": 10**9, "data": "long.txt"}
 
 
@@ -83,7 +84,7 @@ def test_blocks_are_recomputed_as_memory_requires_and_no_loss_changes(monkeypatc
     ids=["short", "long", "empty rows", "experts"],
 )
 def test_a_run_is_compiled_where_that_pays(flags, said, capfd):
-    run = trainer(**flags)
+    run = trainer(**AUTO, **flags)
     assert f"compile auto: {said}" in capfd.readouterr().err
     assert bool(run.objective.collator.fixed_rows) == said.startswith("on")
 
@@ -169,9 +170,17 @@ def test_several_ranks_that_run_out_of_memory_ask_for_restarts_until_nothing_is_
     assert attempts == [(0, True, True), (1, True, True), (2, True, True), (2, False, False)]
 
 
-def test_the_stored_choices_have_a_version():
-    trainer()
-    assert json.loads((paths().logs / "speed.json").read_text())["format"] == 1
+def test_version_1_of_the_stored_choices_and_timing_is_read():
+    folder = ROOT / "tests/fixtures/format-1"
+    assert SpeedRecord.read(folder / "speed.json").choices.recomputed_blocks == 1
+    assert timing.MachineTiming.read(folder / "machine-timing.json").quickest_library == "onednn"
+
+
+def test_a_run_that_was_saved_with_no_choices_keeps_its_settings(monkeypatch):
+    stop_after(3, monkeypatch, **LONG, use_checkpoint=1, compile=0)
+    (paths().logs / "speed.json").unlink()
+    choices = trainer(**LONG, **AUTO).speed.choices
+    assert (choices.recomputed_blocks, choices.compile) == (2, False)
 
 
 @pytest.mark.parametrize(
