@@ -21,7 +21,7 @@ import psutil
 HOSTS = ["127.0.0.11", "127.0.0.12"]
 MARK = "STAND_IN_JOB"
 # Both wait 10 seconds between two signals, and LSF 10 minutes after the one at the time limit.
-SIGNAL_GAP_S, AFTER_LIMIT_S = 5, 20
+SIGNAL_GAP_S, AFTER_LIMIT_S = 10, 20
 folder = Path(sys.argv[1]) if __name__ == "__main__" else None
 
 

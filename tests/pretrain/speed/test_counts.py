@@ -77,6 +77,7 @@ def counted_step(ranks=1, memory_gib=999, **settings):
     return call_on_ranks(1, _counted_step, ranks, memory_gib, {"use_checkpoint": "auto"} | settings)[0]
 
 
+@pytest.mark.slow
 @on_ranks
 def test_one_gpu_multiplies_nothing_twice_and_casts_each_weight_once_each_way():
     roomy, tight = counted_step(), counted_step(memory_gib=0)
@@ -87,6 +88,7 @@ def test_one_gpu_multiplies_nothing_twice_and_casts_each_weight_once_each_way():
     assert tight["copied"] > 1.5 * roomy["copied"]
 
 
+@pytest.mark.slow
 @on_ranks
 def test_with_memory_to_spare_each_weight_is_gathered_once_a_step():
     # Besides the blocks: the embedding, the head and the last norm.
