@@ -46,8 +46,12 @@ def read_text(path: Path) -> tuple[str, list[str]]:
 
 
 def _telling_lines(raw: bytes) -> bytes:
-    """Amid a config's English keys, chardet takes a Chinese path or comment for Western letters."""
-    if raw.isascii() or b"\0" in raw:  # UTF-16 and UTF-32 cannot be cut at a byte.
+    """Amid a config's English keys, chardet takes a Chinese path or comment for Western letters.
+
+    Shown no line at all, it also spares a dry run the loading of its models.
+    """
+    # UTF-16 and UTF-32 cannot be cut at a byte, and ISO 2022 is told by its escapes.
+    if b"\0" in raw or b"\x1b" in raw:
         return raw
     return b"".join(line for line in raw.splitlines(keepends=True) if not line.isascii())
 
