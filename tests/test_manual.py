@@ -56,6 +56,7 @@ def lines_that_did_not_come(shown, printed):
     [page for page in PAGES if blocks(page) and page.stem not in ("README", "recipes")],
     ids=lambda page: page.stem,
 )
+@pytest.mark.slow
 def test_examples_run_and_print_what_the_page_shows(page):
     for language, block, shown in blocks(page):
         printed = run(block, language, stderr=subprocess.STDOUT)

@@ -20,7 +20,7 @@ from tests.support.processes import FMLAUNCH, fmlaunch, processes_of, started, s
 from tests.support.scripts import are_ready, lives, logs, script
 from tests.support.training import as_args, losses, paths, small_flags, train
 
-pytestmark = pytest.mark.usefixtures("quick_starts")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_starts")]
 ENDLESS = {"train_iters": 10**7, "lr_scheduler": "constant", "lr": 1e-3}
 
 
