@@ -70,6 +70,14 @@ def file_system_time(folder: Path) -> float | None:
         return None
 
 
+def changed_at(path: Path) -> float:
+    """By the file system's clock. 0 if it is missing or cannot be read."""
+    try:
+        return fresh_stat(path).st_mtime
+    except OSError:
+        return 0.0
+
+
 def age_of(path: Path) -> float | None:
     """Seconds since it was changed, with both times from the file system. None where nothing can be written."""
     changed = fresh_stat(path).st_mtime

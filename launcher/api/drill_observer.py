@@ -124,7 +124,9 @@ class Observer:
         elif not latest:
             return
         elif fault.ends_attempt:
-            is_training = latest.time > restarts[-1].time  # Both are from rank 0's clock.
+            # Not by the times: the line may be from before the restart, on another host or under another clock.
+            restart = restarts[-1]
+            is_training = latest.step > restart.step and latest.step != restart.step + restart.undone
         elif self._log.has_taken_effect(fault):
             # A step from before the ranks met the fault is no recovery from it.
             met_at = self._step_when_met.setdefault(fault.number, latest.step) if fault.must_be_met else 0

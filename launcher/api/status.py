@@ -11,7 +11,7 @@ from launcher.errors import InputError, LaunchError
 from launcher.runs.checkpoints import list_checkpoints, read_checkpoint
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Software, Started, age_of_last_event
 from launcher.runs.goodput import TimeAccount, account_for_time, in_order, seconds_between
-from launcher.runs.heartbeat import Heartbeat, Phase
+from launcher.runs.heartbeat import Heartbeat, Phase, last_sign_of_life
 from launcher.runs.history import StepHistory, read_history
 from launcher.runs.ids import list_runs
 from launcher.runs.manifest import RowRange
@@ -32,6 +32,7 @@ from launcher.runs.record import SubmittedJob, read_record
 from launcher.runs.reported import latest_numbers, read_reported
 from launcher.runs.sweeps import SweepRecord, VariedSettings
 from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_run, observe_runs
+from launcher.shared_fs import changed_at
 from launcher.snapshots.changes import describe_changes
 from launcher.storage import Record
 
@@ -136,7 +137,12 @@ class SweepEntry(RunSummary):
 def summarise_runs(work_dir: str) -> list[RunSummary]:
     """The one with the latest event comes last."""
     observed = observe_runs([RunPaths(work_dir, name) for name in list_runs(work_dir)])
-    return sorted(map(_summary_or_mark, observed), key=lambda summary: summary.time or 0)
+    return [_summary_or_mark(run) for run in sorted(observed, key=_time_of_last_event)]
+
+
+def _time_of_last_event(run: ObservedRun) -> float:
+    """By the file system's clock, since each run may have had another host."""
+    return (run.events[-1].fs_time or changed_at(run.paths.events)) if run.events else 0
 
 
 def _summary_or_mark(run: ObservedRun) -> RunSummary:
@@ -190,7 +196,7 @@ def _status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
     trainer_events = read_trainer_events(paths)
     history = read_history(paths, trainer_events)
     idle_s = age_of_last_event(paths) if run.state.is_active else 0
-    account = account_for_time(run.events, history, trainer_events, run.state, idle_s)
+    account = account_for_time(run.events, history, trainer_events, run.state, idle_s, last_sign_of_life(paths))
     starts = [event for event in trainer_events if isinstance(event, TrainingStarted)]
     given = read_record(paths).given.given if run.evidence.has_record else {}
     metrics = latest_numbers(paths, history.reported)

@@ -29,9 +29,14 @@ class TimeAccount(Record):
 
 
 def account_for_time(
-    events: list[RunEvent], history: StepHistory, trainer_events: list[TrainerEvent], state: RunState, idle_s: float
+    events: list[RunEvent],
+    history: StepHistory,
+    trainer_events: list[TrainerEvent],
+    state: RunState,
+    idle_s: float,
+    alive_at: float,
 ) -> TimeAccount:
-    """`idle_s` is the age of the last event."""
+    """`idle_s` is the age of the last event, and `alive_at` the file system's time of the last sign of life."""
     in_steps = history.useful_s + history.repeated_s
     saving = sum(event.seconds for event in trainer_events if isinstance(event, Saved))
     evaluating = sum(event.seconds for event in trainer_events if isinstance(event, Evaluated))
@@ -43,6 +48,9 @@ def account_for_time(
         last = events[-1]
         if state is (RunState.RUNNING if isinstance(last, Started) else RunState.QUEUED):
             spans.append((last, idle_s))
+        elif isinstance(last, Started) and last.fs_time is not None:
+            # Not by the last step's own time: it may be of an earlier attempt, on another host.
+            spans.append((last, max(0.0, alive_at - last.fs_time)))
         elif isinstance(last, Started) and history.steps:
             spans.append((last, max(0.0, history.steps[-1].time - last.time)))
     running = sum(seconds for event, seconds in spans if isinstance(event, Started))

@@ -6,6 +6,8 @@ from pydantic import ConfigDict, PlainValidator, ValidationError, ValidatorFunct
 
 from launcher import formats, progress
 from launcher.runs.events import Alert, Diagnosis
+from launcher.runs.paths import RunPaths
+from launcher.shared_fs import changed_at
 from launcher.storage import RecordFile
 from launcher.strenum import StrEnum
 
@@ -66,3 +68,8 @@ class Heartbeat(RecordFile):
     """The bundled entry point's own account of its failure."""
     alerts: Annotated[list[Alert] | None, LENIENT] = None
     """The bundled entry point's latest few."""
+
+
+def last_sign_of_life(paths: RunPaths) -> float:
+    """When the run last published a beat or a step, by the file system's clock. 0 if it never has."""
+    return max(changed_at(paths.progress), changed_at(paths.metrics))

@@ -7,7 +7,7 @@ import pytest
 from launcher.api.drill_observer import Observer
 from launcher.runs.checkpoints import find_checkpoint
 from launcher.runs.faults import DealtFault, Fault, FaultLog
-from launcher.runs.metrics import TrainingStarted
+from launcher.runs.metrics import TrainingStarted, latest_step
 from tests.support.faults import flip_bit
 from tests.support.files import FIXTURES
 from tests.support.training import paths
@@ -53,6 +53,15 @@ def test_a_kill_has_to_be_followed_by_a_restart():
     sizes = {"total": None, "lr": 1, "global_batch_size": 1, "world_size": 1, "precision": "fp32"}
     TrainingStarted(step=0, undone=7, **sizes).append_to(RUN.trainer_events)
     assert result_of(fault, trainings=2).repeated == 7
+
+
+def test_a_step_from_before_the_restart_is_no_recovery_however_late_its_time():
+    observer = Observer(RUN, [deal(0, Fault.KILL_RANK)])
+    sizes = {"total": None, "lr": 1, "global_batch_size": 1, "world_size": 1, "precision": "fp32"}
+    TrainingStarted(step=0, undone=2, time=5, **sizes).append_to(RUN.trainer_events)
+    assert observer.results(has_finished=False)[0].recovery_s is None
+    latest_step(RUN.metrics).model_copy(update={"step": 1, "time": 0}).append_to(RUN.metrics)
+    assert observer.results(has_finished=False)[0].recovery_s is not None
 
 
 @pytest.mark.parametrize("kind", [Fault.FULL_DISK, Fault.WRITE_ERRORS, Fault.READ_ERRORS])

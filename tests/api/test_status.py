@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 
@@ -7,7 +8,7 @@ import pytest
 from launcher.api.status import _divergences
 from launcher.runs import history
 from launcher.runs.checkpoints import Checkpoint
-from launcher.runs.events import Ended, RunState
+from launcher.runs.events import Ended, RunState, Started
 from launcher.runs.manifest import Spike
 from launcher.runs.metrics import Committed, Diverged, RolledBack, TrainingStarted
 from tests.support.faults import failing
@@ -72,6 +73,27 @@ def test_an_attempt_keeps_its_length_when_the_clock_is_set(fm):
     Ended(outcome=RunState.FINISHED, time=0, seconds=500).append_to(OLD.events)
     status = fm("status", "old", "--json").json
     assert sum(status["seconds"].values()) == pytest.approx(500) == status["attempts"][0]["seconds"]
+
+
+def test_runs_are_listed_in_the_order_of_their_events_whatever_their_hosts_clocks(fm):
+    def listed():
+        return [run["run_id"] for run in fm("status", "--json").json]
+
+    Ended(outcome=RunState.FINISHED, time=9000, fs_time=1000).append_to(paths("other").events)
+    Ended(outcome=RunState.FINISHED, time=50, fs_time=1001).append_to(OLD.events)
+    assert listed() == ["other", "old"]
+    # As version 0.1.0 wrote it, with no time of the file system's.
+    paths("other").events.write_bytes(Ended(outcome=RunState.FINISHED, time=1).to_line())
+    assert listed() == ["old", "other"]
+
+
+@pytest.mark.parametrize("host_time", [1, 9e9])
+def test_a_lost_run_is_timed_by_the_file_system(fm, host_time):
+    OLD.events.write_bytes(Started(job="j", host="h", nnodes=1, time=host_time, fs_time=1000).to_line())
+    os.utime(OLD.metrics, (1400, 1400))
+    os.utime(OLD.progress, (1500, 1500))
+    status = fm("status", "old", "--json").json
+    assert (status["state"], sum(status["seconds"].values())) == ("lost", pytest.approx(500))
 
 
 def test_a_rollback_that_no_checkpoint_holds_is_not_shown_after_a_resume():

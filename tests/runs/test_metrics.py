@@ -56,14 +56,14 @@ def test_where_the_time_went():
         Ended(outcome=RunState.FINISHED, time=200),
     ]
     account = account_for_time(
-        events, history_of(*map(step, (1, 2, 3, 3, 4))), [Saved(step=4, seconds=4)], RunState.FINISHED, 0
+        events, history_of(*map(step, (1, 2, 3, 3, 4))), [Saved(step=4, seconds=4)], RunState.FINISHED, 0, 0
     )
     assert dict(account) == {"useful": 40, "repeated": 10, "saving": 4, "evaluating": 0, "starting": 26, "queued": 120}
     assert account.goodput == 0.5
 
 
-def test_a_lost_run_ran_until_its_last_step():
-    account = account_for_time([started(100)], history_of(step(1, time=130)), [], RunState.LOST, 0)
+def test_a_lost_run_of_the_first_release_ran_until_its_last_step():
+    account = account_for_time([started(100)], history_of(step(1, time=130)), [], RunState.LOST, 0, 0)
     assert (account.useful, account.starting) == (10, 20)
 
 
@@ -75,5 +75,5 @@ def test_a_wait_in_the_queue_is_right_however_wrong_a_hosts_clock(offset):
     Submitted(scheduler="slurm").append_to(paths.events)
     time.sleep(0.1)
     started(time.time() + offset).append_to(paths.events)
-    queued = account_for_time(read_events(paths), history_of(), [], RunState.RUNNING, 0).queued
+    queued = account_for_time(read_events(paths), history_of(), [], RunState.RUNNING, 0, 0).queued
     assert 0.05 < queued < time.monotonic() - began + 0.05
