@@ -38,15 +38,15 @@ HOLD = Format("run's hold", 1)
 SNAPSHOT = Format("snapshot of code", 1)
 PACKAGES = Format("list of packages", 1)
 SWEEP = Format("sweep", 1)
-SPEED = Format("run's choices for speed", 1)
-MACHINE_TIMING = Format("machine's timing", 1)
+SPEED = Format("run's choices for speed", 2, checksum_since=2)
+MACHINE_TIMING = Format("machine's timing", 2, checksum_since=2)
 TOKEN_CACHE = Format("token cache", 1)
 """The names and keys of its files. A new version is a new folder, so everything is tokenised again."""
 TOKEN_SHARD = Format("token shard", 2, checksum_since=2)
 ROW_INDEX = Format("row index", 2, checksum_since=2)
 DATA_RULES = Format("run's data rules", 2)
 """Which files are read, and which tokens their records become. A correction that changes any token raises it."""
-AUDIT = Format("audit of token shards", 1)
+AUDIT = Format("audit of token shards", 2, checksum_since=2)
 
 # What the processes of a live job tell each other.
 LEASE = Format("lease", 1)

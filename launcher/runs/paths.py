@@ -100,6 +100,19 @@ class RunPaths:
         return self.logs / "job.script"
 
     @property
+    def job_script_checksum(self) -> Path:
+        return self.logs / "job.script.sha256"
+
+    @property
+    def jobs(self) -> Path:
+        """Each launch's frozen job, and the copies of its configs."""
+        return self.logs / "jobs"
+
+    @property
+    def speed(self) -> Path:
+        return self.logs / SPEED
+
+    @property
     def flight_records(self) -> Path:
         return self.logs / "flight-recorder"
 

@@ -1,8 +1,15 @@
 """What a run's `auto` settings for speed came to. Later attempts inherit that, and so round as the first did."""
 
+import logging
+import os
+from pathlib import Path
+
 from launcher import formats
 from launcher.config.training import MatmulLibrary
+from launcher.retry import retrying
 from launcher.storage import Record, RecordFile
+
+logger = logging.getLogger(__name__)
 
 
 class SpeedChoices(Record):
@@ -30,3 +37,17 @@ class SpeedRecord(RecordFile):
     steps: int | None
     """How long the run was to be."""
     choices: SpeedChoices
+
+    @classmethod
+    def load(cls, path: Path) -> "SpeedRecord | None":
+        """As `read`, with a warning if it is damaged."""
+        record = cls.read(path)
+        if not record and os.path.exists(path):
+            logger.warning(f"{path} is damaged, so the choices for speed are made again; losses may round otherwise.")
+        return record
+
+    def keep(self, path: Path) -> None:
+        """A restart that has changed nothing writes nothing, and so needs no room on the disk for this."""
+        if self.read(path) != self:
+            retrying(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"create {path.parent}")
+            self.write(path)

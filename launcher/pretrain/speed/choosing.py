@@ -61,8 +61,7 @@ class SpeedChooser:
     def keep(self, choices: SpeedChoices) -> None:
         """For the run's later attempts. Any rank may call this."""
         path = Path(self.job.paths.log_dir, SPEED)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        SpeedRecord(conditions=self._conditions, steps=self._steps, choices=choices).write(path)
+        SpeedRecord(conditions=self._conditions, steps=self._steps, choices=choices).keep(path)
 
     def leanest(self, compile: bool) -> SpeedChoices:
         vocabulary = self.model.config.get_text_config().vocab_size
@@ -104,7 +103,7 @@ class SpeedChooser:
         return HOST_MEMORY_SHARE * usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def _inherited(self, memory_bytes: float) -> tuple[SpeedChoices, dict[str, str]] | None:
-        record = SpeedRecord.read(Path(self.job.paths.log_dir, SPEED))
+        record = SpeedRecord.load(Path(self.job.paths.log_dir, SPEED))
         stored = self.start.stored
         if not record and stored and self.start.is_own:
             return self._as_saved(stored, memory_bytes)
