@@ -1,18 +1,26 @@
 """Reading every stored byte of a run, and naming what is not as it was written. Nothing is changed."""
 
+import contextlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from launcher.data.cache.index import RowSummary, SourceRows
 from launcher.errors import LaunchError
+from launcher.launch.frozen_job import FrozenJob
+from launcher.retry import ANSWERS, retrying
 from launcher.runs.checkpoints import Checkpoint, read_checkpoint, step_folders, was_checkpoint
 from launcher.runs.integrity import checksum_damage
+from launcher.runs.job_files import NAME_OF_CONFIG, NAME_OF_JOB, is_sound_config, is_sound_script, read_whole
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, ExportMark, FileChecksums
 from launcher.runs.metrics import Committed, Saved, read_trainer_events
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import RunRecord, is_altered
 from launcher.runs.record_copies import how_to_restore, is_sound, list_copies
+from launcher.runs.speed import SpeedRecord
+from launcher.shared_fs import list_fresh
+from launcher.snapshots.store import is_whole
 from launcher.storage import Record
 
 OF_TENSORS = "A resume passes this checkpoint over."
@@ -22,6 +30,13 @@ OF_SIDE_FILE = "A resume needs none of it, and writes it again."
 OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
 OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
 OF_COPY = "If it is the latest launch's, copy run.json over it; otherwise remove it."
+OF_SCRIPT = (
+    "A resume writes it again. An edit does not reach a job that is queued: its scheduler has a copy, "
+    "and a task of a Slurm array refuses it."
+)
+OF_JOB = "It is not used as it is: a job that needs it writes it again. You may remove it."
+OF_SPEED = "The run's next start chooses again, which may change how its losses are rounded."
+OF_SNAPSHOT = "No job starts from it. A resume takes a new one, of the code as it is then."
 OF_UNREADABLE = "It may be whole. Verify again once the file system works."
 
 
@@ -38,7 +53,7 @@ class Verification(Record):
 
     run_id: str
     checked: list[str]
-    """The checkpoints, the export and the row indexes."""
+    """The files of its launches, the checkpoints, the export and the row indexes."""
     damage: list[Damage]
     unchecked: list[str]
     """What could not be checked, and why."""
@@ -59,6 +74,8 @@ def verify_run(paths: RunPaths, on_start: Callable[[str], None] = lambda _: None
             result.damage.extend(found)
 
     check(paths.record, _record_damage(paths))
+    for path, damage in _files_of_launches(paths, result.unchecked):
+        check(path, damage)
     saves = max((event.sequence for event in read_trainer_events(paths) if isinstance(event, Committed)), default=0)
     checkpoints: list[Checkpoint] = []
     folders = sorted(filter(was_checkpoint, step_folders(paths.checkpoints)), key=lambda path: -int(path.name))
@@ -100,6 +117,50 @@ def _record_damage(paths: RunPaths) -> Iterator[Damage]:
     for copy in list_copies(paths):
         if not is_sound(copy):
             yield Damage(path=str(copy), problem="fails its checksum", remedy=OF_COPY)
+
+
+def _files_of_launches(paths: RunPaths, unchecked: list[str]) -> Iterator[tuple[Path, Iterator[Damage]]]:
+    """Those that this run has, each with what is wrong with it."""
+    if _exists(paths.job_script_checksum):
+        yield paths.job_script, _unless(lambda: is_sound_script(paths), paths.job_script, OF_SCRIPT)
+    elif _exists(paths.job_script):
+        unchecked.append(f"{paths.job_script} has no checksum: version 0.1.0 stored none, or it was removed.")
+    if _exists(paths.jobs):
+        yield paths.jobs, _job_damage(paths.jobs, unchecked)
+    if _exists(paths.speed):
+        yield paths.speed, _unless(lambda: SpeedRecord.read(paths.speed) is not None, paths.speed, OF_SPEED)
+    with contextlib.suppress(LaunchError):  # That has been said of the record itself.
+        record = RunRecord.read(paths.record)
+        if record and record.code:
+            code, archive = record.code.digest, paths.snapshots / f"{record.code.digest}.zip"
+            if _exists(archive):
+                yield archive, _unless(lambda: is_whole(paths.snapshots, code), archive, OF_SNAPSHOT)
+
+
+def _exists(path: Path) -> bool:
+    """One that cannot be looked up counts, so that it is shown as unreadable."""
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno not in ANSWERS
+    return True
+
+
+def _unless(is_sound: Callable[[], bool], path: Path, remedy: str) -> Iterator[Damage]:
+    if not is_sound():
+        yield Damage(path=str(path), problem="fails its checksum", remedy=remedy)
+
+
+def _job_damage(folder: Path, unchecked: list[str]) -> Iterator[Damage]:
+    for name in sorted(retrying(lambda: list_fresh(folder), f"list {folder}")):
+        path = folder / name
+        if NAME_OF_CONFIG.fullmatch(name) and not is_sound_config(path):
+            yield Damage(path=str(path), problem="fails its checksum", remedy=OF_JOB)
+        elif NAME_OF_JOB.fullmatch(name):
+            if not FrozenJob.read(path):
+                yield Damage(path=str(path), problem="fails its checksum", remedy=OF_JOB)
+            elif "checksum" not in json.loads(read_whole(path)):
+                unchecked.append(f"{path} has no checksum: version 0.1.0 stored none, or it was removed.")
 
 
 def _checkpoint_damage(folder: Path, readable: list[Checkpoint]) -> Iterator[Damage]:

@@ -16,12 +16,12 @@ from launcher.config.keys import match_key
 from launcher.config.loose_json import LocatedObject, plain
 from launcher.config.reader import read_config
 from launcher.config.settings import Settings, StoredSettings
-from launcher.errors import InputError
+from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.launch.plan import LaunchPlan, awaits_model
-from launcher.retry import retrying
+from launcher.runs.job_files import NAME_DIGEST_LENGTH, config_name, write_if_different
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import Code
-from launcher.storage import RecordFile, digest, read_range, write_text
+from launcher.storage import RecordFile, digest, versioned
 
 
 class FrozenJob(RecordFile):
@@ -55,6 +55,13 @@ class FrozenJob(RecordFile):
     @classmethod
     def load(cls, path: Path) -> "FrozenJob":
         job = cls.read(path)
+        if not job and path.is_file():
+            raise LaunchError(
+                f"The job {path} fails its checksum: it is damaged, or the settings in the job's script were edited.",
+                "`fmlaunch resume` writes both again, and takes flags for what is to change. "
+                'To run an edited script as it is, delete its line with "checksum".',
+                FailureKind.DAMAGE,
+            )
         if not job:
             raise InputError(f"Cannot read the job {path}.", "All nodes need the work folder, at the same path.")
         return job
@@ -65,16 +72,21 @@ class FrozenJob(RecordFile):
 
     @property
     def text(self) -> str:
-        """JSON in ASCII, a setting per line: no line of it can be taken for a directive, or end a here-document."""
+        """JSON in ASCII, a setting per line: no line of it can be taken for a directive, or end a here-document.
+
+        Without its second line it is a job of version 1, which has no checksum, and so may be edited.
+        """
         stored = self.settings.to_json()
         given = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored["given"].items())
         code = f' "code": {json.dumps(self.code.to_json())},\n' if self.code else ""
-        return (
-            f'{{"format": {self.FORMAT.version}, "version": {json.dumps(self.version)},\n'
+        first = f'{{"version": {json.dumps(self.version)},\n'
+        rest = (
             f' "directory": {json.dumps(self.directory)},\n'
             f' "settings": {{"extra_args": {json.dumps(stored["extra_args"])}, "given": {{\n{given}}}}},\n'
             f'{code} "configs": {json.dumps(self.configs)}}}'
         )
+        checksum = versioned(json.loads(first + rest), self.FORMAT)["checksum"]
+        return f'{first} "format": {self.FORMAT.version}, "checksum": "{checksum}",\n{rest}'
 
     @property
     def paths(self) -> RunPaths:
@@ -84,21 +96,19 @@ class FrozenJob(RecordFile):
 
     @property
     def file(self) -> Path:
-        return self.paths.logs / "jobs" / f"{digest(self.text, 12)}.json"
+        return self.paths.jobs / f"{digest(self.text, NAME_DIGEST_LENGTH)}.json"
 
     def save(self) -> Path:
         file = self.file
-        _write(file, self.text + "\n")
+        write_if_different(file, self.text + "\n")
         return file
 
     def thaw_configs(self) -> dict[str, str]:
         """Writes the frozen configs as files, and returns their paths by setting."""
-        folder, files = self.file.parent, {}
+        folder, files = self.paths.jobs, {}
         for key, content in self.configs.items():
-            path = folder / f"{key}-{digest(content, 12)}.json"
-            text = json.dumps(content, indent=1)
-            if read_range(path, 0, len(text) + 1) != text.encode():  # One from an earlier start may be damaged.
-                _write(path, text)
+            path = folder / config_name(key, content)
+            write_if_different(path, json.dumps(content, indent=1))  # One from an earlier start may be damaged.
             files[key] = str(path)
         return files
 
@@ -138,8 +148,3 @@ def _standalone_entry(written: object, specs: Mapping[str, FieldSpec]) -> JsonVa
             if name == "transforms" and isinstance(value, str) and value:
                 entry[key] = os.path.abspath(written.path.parent / os.path.expanduser(value))
     return cast(JsonValue, entry)
-
-
-def _write(path: Path, text: str) -> None:
-    retrying(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"create {path.parent}")
-    retrying(lambda: write_text(path, text), f"write {path}")

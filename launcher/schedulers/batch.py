@@ -10,10 +10,10 @@ from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.chains import add_successor, note_hold
 from launcher.runs.events import Diagnosis, Ended, RunState, Submitted
+from launcher.runs.job_files import store_script
 from launcher.runs.record import Submission, make_folders
 from launcher.schedulers.base import JobStatus, Scheduler
 from launcher.schedulers.rendering import NODE_TEMPLATE, Variables, render, template_variables
-from launcher.storage import write_text
 
 # Keys of SchedulerSettings: those that every queue acts on, and those of every script with directives.
 REQUEST_SETTINGS = frozenset(
@@ -89,7 +89,7 @@ def record_submission(plan: LaunchPlan, script: str) -> None:
     paths = plan.paths
     make_folders(paths)
     plan.record(script)
-    write_text(paths.job_script, script)
+    store_script(paths, script)
     paths.script_exit.unlink(missing_ok=True)
     paths.submission.unlink(missing_ok=True)
     note_hold(paths, plan.predecessor)

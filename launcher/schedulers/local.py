@@ -5,10 +5,10 @@ import time
 
 from launcher.launch.capabilities import Capabilities
 from launcher.launch.plan import LaunchPlan
+from launcher.runs.job_files import store_script
 from launcher.runs.record import make_folders
 from launcher.runs.stop import StopMonitor
 from launcher.schedulers.direct import DirectScheduler, new_job_name
-from launcher.storage import write_text
 from launcher.supervisor.hooks import JobContext, JobEnd
 
 
@@ -46,7 +46,7 @@ class Local(DirectScheduler):
 
 def _run_script(plan: LaunchPlan, script: str) -> int:
     make_folders(plan.paths)
-    write_text(plan.paths.job_script, script)
+    store_script(plan.paths, script)
     stop = StopMonitor(plan.paths)
     with stop.catching_signals():
         process = subprocess.Popen(["bash", plan.paths.job_script], stdin=subprocess.DEVNULL, start_new_session=True)

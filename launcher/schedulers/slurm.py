@@ -10,7 +10,6 @@ from pathlib import Path
 from launcher.config.locate import BUNDLED
 from launcher.errors import LaunchError
 from launcher.launch.capabilities import Capabilities
-from launcher.launch.command import shell_line
 from launcher.launch.hostlist import expand_hosts
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.events import NextAction, RunState
@@ -18,7 +17,7 @@ from launcher.runs.ids import slug
 from launcher.schedulers.base import JobStatus
 from launcher.schedulers.batch import SCRIPT_SETTINGS, BatchScheduler, record_job_id, record_refusal, record_submission
 from launcher.schedulers.commands import call, job_id_in
-from launcher.schedulers.rendering import Variables
+from launcher.schedulers.rendering import Variables, render
 from launcher.schedulers.slurm_limits import check_limits, fields_of, max_array_size
 from launcher.schedulers.variables import without_parent_job
 from launcher.storage import write_text
@@ -201,15 +200,14 @@ def _options_in(directives: Iterable[str]) -> set[str]:
 
 def _submit_array(directives: tuple[str, ...], tasks: list[tuple[LaunchPlan, str]], parallel: int | None) -> str:
     plans = [plan for plan, _ in tasks]
-    scripts = shell_line(plan.paths.absolute().job_script for plan in plans)
-    lines = ["#!/bin/bash", *(f"#SBATCH {line}" for line in directives)]
-    lines += [f"scripts=({scripts})", 'exec bash "${scripts[SLURM_ARRAY_TASK_ID]}"\n']
+    scripts = [plan.paths.absolute().job_script for plan in plans]
+    array_script = render("slurm_array.sh.j2", {"directives": list(directives), "scripts": scripts})
     indexes = f"0-{len(plans) - 1}%{parallel}" if parallel else f"0-{len(plans) - 1}"
     options = [f"--array={indexes}", f"--job-name=fm-{slug(plans[0].paths.exp_group)}"]
     for plan, script in tasks:
         record_submission(plan, script)
     try:
-        address = _sbatch(plans[0], "\n".join(lines), Path(os.devnull), *options)
+        address = _sbatch(plans[0], array_script, Path(os.devnull), *options)
     except LaunchError as error:
         for plan in plans:
             record_refusal(plan, error)

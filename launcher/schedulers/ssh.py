@@ -102,6 +102,7 @@ class _Head:
         first_to_end = ""
         while not self.stop.poll():
             self.plan.paths.outcome.unlink(missing_ok=True)
+            self.job.save()  # It may have been damaged since the nodes last read it.
             first_to_end = self._run_nodes(hosts, lost_host=first_to_end)
             outcome = self._read_outcome()
             if outcome.isdigit():

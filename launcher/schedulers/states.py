@@ -233,9 +233,8 @@ def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
     how_script_ended = job.detail if job and evidence.script_status is None else evidence.script_status
     if isinstance(last, Submitted) and how_script_ended is not None:
         cause = f"its script ended ({how_script_ended}) before fmlaunch started."
-        return result(
-            RunState.FAILED, diagnosis=Diagnosis(FailureKind.SCRIPT, cause, "Check the setup lines.", log=log)
-        )
+        hint = "Read the end of that log, and check the setup lines."
+        return result(RunState.FAILED, diagnosis=Diagnosis(FailureKind.SCRIPT, cause, hint, log=log))
     cause = f"it vanished without a word ({job.detail})." if job else "it vanished without a word."
     return result(RunState.LOST, diagnosis=Diagnosis(FailureKind.LOST, cause, hint, log=log))
 

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from launcher import console, retry
 from launcher.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, FailureKind, InputError, LaunchError
@@ -24,13 +25,13 @@ from launcher.runs.events import (
     exit_status,
     read_events,
 )
-from launcher.runs.heartbeat import Heartbeat
+from launcher.runs.heartbeat import Heartbeat, last_sign_of_life
+from launcher.runs.job_files import read_frozen_configs, write_if_different
 from launcher.runs.lease import Fence, already_running, node_lease
 from launcher.runs.notify import notify
 from launcher.runs.record import make_folders, restore_record
 from launcher.runs.stop import StopMonitor, StopReason
 from launcher.runs.weather import Weather
-from launcher.shared_fs import fresh_stat
 from launcher.storage import write_text
 from launcher.supervisor.addresses import NoLeader, settle_addresses
 from launcher.supervisor.attempt import run_attempt
@@ -67,8 +68,11 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
             try:
                 if plan.capabilities.restarts_nodes and plan.topology.node_rank == 0:
                     keep_time_limit(plan, context.job, stop)
-                unfit = None
+                unfit, configs = None, {}
                 try:
+                    configs = read_frozen_configs(
+                        plan.paths, [plan.job.model.config_path, plan.job.data.dataset_config]
+                    )
                     check()
                     plan = with_checked_snapshot(plan)
                     plan = settle_addresses(plan, stop)
@@ -79,7 +83,7 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
                 except LaunchError as problem:
                     unfit = problem
                 role = _LeadingNode if plan.topology.node_rank == 0 else _FollowingNode
-                return role(plan, context, stop, lease.fence, unfit).run()
+                return role(plan, context, stop, lease.fence, unfit, configs).run()
             finally:
                 lease.release()
 
@@ -96,7 +100,13 @@ class _End:
 
 class _Node:
     def __init__(
-        self, plan: LaunchPlan, context: JobContext, stop: StopMonitor, fence: Fence, unfit: LaunchError | None
+        self,
+        plan: LaunchPlan,
+        context: JobContext,
+        stop: StopMonitor,
+        fence: Fence,
+        unfit: LaunchError | None,
+        frozen_configs: dict[Path, str],
     ) -> None:
         assert stop.listing
         self.listing = stop.listing
@@ -106,6 +116,7 @@ class _Node:
         self.context = context
         self.stop = stop
         self.unfit = unfit
+        self.frozen_configs = frozen_configs
         self.roll = Roll(plan.paths, stop.listing, context.roll)
         self.policy = RestartPolicy(
             node_names=plan.topology.node_names,
@@ -122,6 +133,8 @@ class _Node:
         try:
             if not unfit:
                 check_health(self.plan)
+                for path, text in self.frozen_configs.items():  # The ranks of every attempt read them again.
+                    write_if_different(path, text)
         except LaunchError as problem:
             unfit = problem
         if unfit:
@@ -368,10 +381,7 @@ class _LeadingNode(_Node):
         if started.fs_time is None:
             return _End(max(started.time, beat.time) if beat else started.time, None)
         # Not by the beat's own time: it may be of an earlier attempt, on another host.
-        try:
-            seconds = max(0.0, fresh_stat(self.paths.progress).st_mtime - started.fs_time)
-        except OSError:
-            seconds = 0.0
+        seconds = max(0.0, last_sign_of_life(self.paths) - started.fs_time)
         return _End(started.time + seconds, seconds, started.fs_time + seconds)
 
     def _job_log_size(self) -> int:

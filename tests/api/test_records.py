@@ -10,9 +10,10 @@ from launcher.api.records import recorded_launch
 from launcher.config.layers import resolve
 from launcher.launch.frozen_job import FrozenJob
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.record import make_folders, record_launch
+from launcher.runs.record import RunRecord, make_folders, record_launch
+from launcher.storage import write_json
 from tests.support.faults import flip_bit
-from tests.support.files import pairs, write, write_lines
+from tests.support.files import pairs, write_lines
 from tests.support.processes import processes_of, started, wait_for
 from tests.support.training import as_args, paths, small_flags, train
 
@@ -29,10 +30,11 @@ def test_a_setting_of_a_later_release_names_both_versions(fm, monkeypatch, key, 
     with monkeypatch.context() as later:
         later.setattr(launcher, "__version__", "7.0.0")
         job_file = FrozenJob.of(recorded_plan()).save()
-    for file, part in ((paths().record, "given"), (job_file, "settings")):
+    for file, part, kind in ((paths().record, "given", RunRecord), (job_file, "settings", FrozenJob)):
         content = json.loads(file.read_text())
         content[part]["given"][key] = {"value": value, "source": "cli", "where": "", "layer": 3}
-        write(file, content)
+        content.pop("checksum", None)
+        write_json(file, content, kind.FORMAT)
     for words in (
         ["resume", "run"],
         ["eval", "run"],
