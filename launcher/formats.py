@@ -14,6 +14,8 @@ class Format:
     version: int
     checksum_since: int | None = None
     """From this version on, its JSON holds a checksum of itself."""
+    may_lack_checksum: bool = False
+    """If so, only one that is there is checked."""
 
     def check(self, stored_version: object, file: object) -> None:
         """Refuse what a later fmlaunch wrote, rather than misread it."""
@@ -32,7 +34,8 @@ METRICS = Format("run's metrics", 1)
 HEARTBEAT = Format("heartbeat", 1)
 CHECKPOINT = Format("checkpoint", 2, checksum_since=2)
 EXPORT = Format("export", 2, checksum_since=2)
-JOB = Format("job", 2, checksum_since=2)
+JOB = Format("job", 1, checksum_since=1, may_lack_checksum=True)
+"""Still version 1, since a container may have fmlaunch 0.1.0, which passes the checksum over."""
 SUBMISSION = Format("submission", 1)
 HOLD = Format("run's hold", 1)
 SNAPSHOT = Format("snapshot of code", 1)

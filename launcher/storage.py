@@ -158,7 +158,7 @@ def parse_json(text: bytes, format: Format, file: object) -> JsonObject | None:
         return None
     version = content.pop("format", 1)
     lacks_checksum = checksum is None and format.checksum_since and version >= format.checksum_since
-    return None if lacks_checksum else content
+    return None if lacks_checksum and not format.may_lack_checksum else content
 
 
 def _has_damaged_version(content: JsonObject, format: Format) -> bool:

@@ -74,19 +74,19 @@ class FrozenJob(RecordFile):
     def text(self) -> str:
         """JSON in ASCII, a setting per line: no line of it can be taken for a directive, or end a here-document.
 
-        Without its second line it is a job of version 1, which has no checksum, and so may be edited.
+        The checksum has a line of its own, for whoever edits a script to delete.
         """
         stored = self.settings.to_json()
         given = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored["given"].items())
         code = f' "code": {json.dumps(self.code.to_json())},\n' if self.code else ""
-        first = f'{{"version": {json.dumps(self.version)},\n'
+        first = f'{{"format": {self.FORMAT.version}, "version": {json.dumps(self.version)},\n'
         rest = (
             f' "directory": {json.dumps(self.directory)},\n'
             f' "settings": {{"extra_args": {json.dumps(stored["extra_args"])}, "given": {{\n{given}}}}},\n'
             f'{code} "configs": {json.dumps(self.configs)}}}'
         )
         checksum = versioned(json.loads(first + rest), self.FORMAT)["checksum"]
-        return f'{first} "format": {self.FORMAT.version}, "checksum": "{checksum}",\n{rest}'
+        return f'{first} "checksum": "{checksum}",\n{rest}'
 
     @property
     def paths(self) -> RunPaths:
