@@ -25,6 +25,12 @@ def test_prepare_reports_on_each_source(fm):
     assert "<s>q⟦a</s>⟧" in shown or "<s>r⟦bbb" in shown
 
 
+def test_escape_codes_in_a_sources_name_stay_text(fm):
+    mix = write("mix.json", [{"path": str(write("a.txt", "Some text.")), "task_name": "a\x1b[2Jb"}])
+    outcome = fm("prepare", "--config=tiny", f"--dataset_config={mix}")
+    assert ("[2Jb" in outcome.out, "\x1b" in outcome.out + outcome.err) == (True, False)
+
+
 def test_marked_text_brackets_the_targets_and_gives_each_document_one_line():
     def document(*stretches):
         ids = [byte + 3 + (0 if is_target else int(NO_LOSS)) for text, is_target in stretches for byte in text]

@@ -10,17 +10,19 @@ from pathlib import Path
 import pytest
 
 from launcher.api.launching import thaw_plan
-from launcher.api.planning import unchecked_plan
+from launcher.api.planning import scheduler_of, unchecked_plan
 from launcher.config.layers import resolve
 from launcher.errors import LaunchError
 from launcher.launch.frozen_job import FrozenJob
 from launcher.runs.events import Diagnosis
 from launcher.runs.speed import SpeedChoices, SpeedRecord
+from launcher.schedulers import ssh
 from launcher.schedulers.local import Local
 from launcher.supervisor import node
 from launcher.supervisor.coordinator import NodeReport
 from tests.support.faults import flip_bit
 from tests.support.files import FIXTURES, write
+from tests.support.processes import wait_for
 from tests.support.scripts import script
 from tests.support.training import paths
 
@@ -97,6 +99,27 @@ def test_the_script_writes_the_job_again_before_it_restarts_the_nodes(fm, progra
     assert fm(*script(""), *SLURM).status == 0
     assert run_submitted() == 0
     assert FrozenJob.load(Path("received.json")).paths.run_id == "run"
+
+
+def test_so_does_the_ssh_head_which_tells_on_event_every_field_when_it_gives_up(monkeypatch):
+    flags = {"scheduler": "ssh", "hosts": "a,b", "max_restarts": 1, "on_event": "cp /dev/stdin event.json"}
+    plan = unchecked_plan(resolve({"config": "tiny", "model_unique": "run", **flags}))
+    file, seen = FrozenJob.of(plan).file, []
+
+    def run_nodes(*_, **__):
+        seen.append(FrozenJob.read(file))
+        flip_bit(file)
+        if len(seen) == 1:
+            paths().outcome.write_text("running")
+        return "a"
+
+    monkeypatch.setattr(ssh, "healthy_hosts", lambda *_, **__: ["a", "b"])
+    monkeypatch.setattr(ssh._Head, "_run_nodes", run_nodes)
+    assert scheduler_of(plan).run(plan) == 1
+    assert [job is not None for job in seen] == [True, True]
+    wait_for(lambda: Path("event.json").exists() and Path("event.json").read_text())
+    fields = {"event", "run_id", "time", "logs", "outcome", "next", "step", "diagnosis"}
+    assert json.loads(Path("event.json").read_text()).keys() == fields
 
 
 def test_a_task_of_an_array_runs_an_edited_script_only_without_its_checksum(fm, programs):

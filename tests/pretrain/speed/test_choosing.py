@@ -170,8 +170,9 @@ def test_several_ranks_that_run_out_of_memory_ask_for_restarts_until_nothing_is_
     assert attempts == [(0, True, True), (1, True, True), (2, True, True), (2, False, False)]
 
 
-def test_version_1_of_the_stored_choices_and_timing_is_read():
-    folder = ROOT / "tests/fixtures/format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_stored_choices_and_timing_is_read(version):
+    folder = ROOT / f"tests/fixtures/format-{version}"
     assert SpeedRecord.read(folder / "speed.json").choices.recomputed_blocks == 1
     assert timing.MachineTiming.read(folder / "machine-timing.json").quickest_library == "onednn"
 
