@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from launcher.config.dataset import DataSource
-from launcher.config.encodings import detect_content
+from launcher.config.encodings import detect_content, first_non_ascii
 from launcher.data.sources.arrow import ARROW_FILE_SIGNATURE, PARQUET_SIGNATURE, read_arrow, read_parquet, split_parquet
 from launcher.data.sources.binary import is_text, not_text, refuse_lfs_pointer, starts_with_nuls
 from launcher.data.sources.compression import COMPRESSED_ENDINGS, detect_compression, open_unpacked
@@ -96,11 +96,23 @@ def _encoding_of(path: str, sample: bytes, data_encoding: str) -> str:
     named = _codec_name(data_encoding) if data_encoding else None
     if named and has_text_ending and not starts_with_nuls(sample, named):
         return named
-    detected, media_type = detect_content(sample)
+    detected, media_type, may_be_gbk = detect_content(sample)
     encoding = named or detected
     if media_type or not encoding or not is_text(sample, encoding, ending, bool(named) or has_text_ending):
         raise not_text(path, ending, media_type, " ".join(FORMAT_BY_ENDING))
+    if may_be_gbk and not named:
+        raise _too_few_words(path, sample, encoding)
     return encoding
+
+
+def _too_few_words(path: str, sample: bytes, encoding: str) -> InputError:
+    line, here = first_non_ascii(sample.decode(encoding, "replace"))
+    _, in_gbk = first_non_ascii(sample.decode("gb18030", "replace"))
+    return InputError(
+        f"{path} is not UTF-8, and has too few words beyond ASCII to tell its encoding: "
+        f"line {line} has {here!r} in {encoding}, and {in_gbk!r} in gbk.",
+        "Name the right one with --data_encoding, or save the file as UTF-8.",
+    )
 
 
 def _codec_name(data_encoding: str) -> str:

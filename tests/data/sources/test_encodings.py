@@ -52,7 +52,7 @@ def test_an_encoding_that_is_not_detected_is_never_misread_silently(fm):
 
 
 def test_one_bad_byte_in_utf_8_gets_a_warning_and_spoils_one_record_once_the_encoding_is_named():
-    write("a.jsonl", '{"text": "äöü"}\n'.encode() + b'{"text": "\xff"}\n')
+    write("a.jsonl", '{"text": "äöü"}\n'.encode() + b'{"text": "caf\xe9"}\n')
     (warning,) = prepared("a.jsonl").notes
     assert all(words in warning for words in ("cp1252", "Ã¤Ã¶Ã¼", "--data_encoding"))
     with pytest.raises(InputError, match=r"a\.jsonl:2: text is not valid"):
@@ -111,3 +111,38 @@ def test_an_encoding_of_seven_bits_is_not_taken_for_ascii(encoding, like):
     data = prepared(write("a.txt", text.encode(encoding)))
     assert texts(data.train) == documents(write("b.txt", text))
     assert [encoding in note and LEGACY[like] in note for note in data.notes] == [True]
+
+
+def labelled(*labels, rows=30):
+    lines = (f'{n},{labels[n % len(labels)]},"The film was long, and I left early."\n' for n in range(rows))
+    return "id,label,text\n" + "".join(lines)
+
+
+@pytest.mark.parametrize("rows", [1, 600])
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        *(("gbk", [word]) for word in ("你好", "是", "请回答", "翻译")),
+        ("gbk", ["正面", "负面"]),
+        ("gb18030", ["数据😀"]),
+        ("euc_jp", ["こんにちは"]),
+        *(("cp1252", [word]) for word in ("café", "€5", "©", "“yes”", "µm", "AÇÃO")),
+    ],
+)
+def test_a_few_words_that_are_repeated_amid_english_are_read_rightly(encoding, labels, rows):
+    text = labelled(*labels, rows=rows)
+    assert documents(write("a.txt", text.encode(encoding))) == documents(write("b.txt", text))
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("gbk", "娱乐"), ("cp949", "뉴스")])
+def test_a_word_that_is_one_in_gbk_and_another_in_korean_is_not_guessed_at(encoding, word):
+    write("a.txt", labelled(word).encode(encoding))
+    with pytest.raises(InputError, match=r"(?s)a\.txt .* line 2 .* in cp949, .* in gbk.*--data_encoding") as refusal:
+        prepared("a.txt")
+    assert word in refusal.value.message
+    assert documents("a.txt", data_encoding=encoding) == documents(write("b.txt", labelled(word)))
+
+
+def test_a_pdf_is_refused_although_only_words_are_shown_to_the_detector():
+    with pytest.raises(InputError, match="application/pdf"):
+        prepared(write("a.txt", b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n1 0 obj\n"))
