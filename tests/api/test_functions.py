@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import subprocess
@@ -223,3 +224,50 @@ def test_a_job_is_submitted_and_cancelled(monkeypatch):
 def test_every_public_name_is_there_and_typed():
     assert all(getattr(api, name) for name in api.__all__)
     assert (ROOT / "launcher/py.typed").is_file()
+
+
+EVERY_CALL = """
+import json, os, sys
+from launcher import api
+
+os.chdir("start")
+calls, changes, here = set(), [], os.getpid()
+
+def note_change(event, arguments):
+    if event == "os.chdir" and os.getpid() == here:
+        changes.append(arguments[0])
+
+def call(owner, name, *args, **settings):
+    calls.add(name if owner is api else f"{type(owner).__name__}.{name}")
+    return getattr(owner, name)(*args, **settings)
+
+sys.addaudithook(note_change)
+settings = {"entry": "../job.py", "pass_settings": False, "work_dir": "../data"}
+call(api, "dry_run", config="tiny")
+call(api, "plan", config="8b", gpu="H100")
+sweep = call(api, "sweep", **settings, model_unique="grid", lr=[1, 2])
+for name in ("status", "wait", "stop"):
+    call(sweep, name)
+run = call(api, "launch", **settings, model_unique="run")
+call(run, "wait")
+os.chdir("..")  # A resume is planned where the run was launched.
+for name in ("resume", "status", "metrics", "stop"):
+    call(run, name)
+call(api, "runs")
+print(json.dumps([sorted(calls), changes]))
+"""
+
+
+def test_no_public_call_changes_the_directory_even_for_a_moment():
+    write("job.py", "")
+    os.mkdir("start")
+    calls, changes = json.loads(subprocess.check_output([sys.executable, "-c", EVERY_CALL], timeout=200))
+    assert changes == [".."]
+    functions = [name for name in api.__all__ if inspect.isfunction(getattr(api, name))]
+    methods = [
+        f"{handle.__name__}.{name}"
+        for handle in (api.Run, api.Sweep)
+        for name, member in vars(handle).items()
+        if inspect.isfunction(member) and not name.startswith("_")
+    ]
+    assert calls == sorted([*functions, *methods])
