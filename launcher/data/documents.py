@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from launcher.data.chat.encode import encode_chats, encode_question
 from launcher.data.chat.examples import ChatExample
 from launcher.data.chat.format import chat_format
-from launcher.data.chat.layout import lay_out
+from launcher.data.chat.layout import Layout, lay_out
+from launcher.data.chat.reach import is_long
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.conversations import Conversation
 from launcher.data.sources.examples import Example, PromptAndAnswer
@@ -23,10 +24,22 @@ NO_FAMILY = 0
 
 
 @dataclass(frozen=True, slots=True)
+class LeftOut:
+    """The answers of one conversation that are in no document, since their context fills a row."""
+
+    family: int
+    answers: int
+    longest: int
+    """About how many tokens it takes to hold them."""
+
+
+@dataclass(frozen=True, slots=True)
 class ChatDraft:
     example: ChatExample
     family: int
     """The same for all examples of a conversation with several answers, so that they are held out together."""
+    left_out: LeftOut | None = None
+    """Only with a conversation's first example."""
 
 
 Draft = Document | ChatDraft
@@ -43,9 +56,14 @@ class Encoded:
     """[documents]: numbers of 32 bits, or NO_FAMILY."""
     end_ids: set[int]
     """The tokens in which the chats' answers end."""
+    left_out: list[LeftOut]
 
 
-def drafts_of(example: Example, tokenizer: Tokenizer, loss_on_all: bool) -> Iterable[Draft]:
+def depends_on_reach(example: object, loss_on_all: bool) -> bool:
+    return isinstance(example, Conversation) and not loss_on_all and is_long(example)
+
+
+def drafts_of(example: Example, tokenizer: Tokenizer, loss_on_all: bool, reach: int | None) -> Iterable[Draft]:
     """Raises UnusableRecordError, and does so before it yields any."""
     if isinstance(example, PromptAndAnswer):
         answer = example.answer, True
@@ -55,7 +73,7 @@ def drafts_of(example: Example, tokenizer: Tokenizer, loss_on_all: bool) -> Iter
     if isinstance(example, TokenIds):
         return [_given_ids(example, tokenizer)]
     format = chat_format(tokenizer, bool(example.tools))
-    return _chat_drafts(example, lay_out(example, format, last_only=loss_on_all))
+    return _chat_drafts(example, lay_out(example, format, last_only=loss_on_all, reach=reach))
 
 
 def size_of(draft: Draft) -> int:
@@ -74,7 +92,8 @@ def encode_drafts(drafts: list[Draft], tokenizer: Tokenizer, loss_on_all: bool) 
             families += [chat.family] * len(its_documents)
     tokens, lengths = encode_documents(documents, tokenizer, loss_on_all)
     end_ids = {answer.end.id for chat in chats for answer in chat.example.answers}
-    return Encoded(tokens, lengths, np.array(families, np.uint64), end_ids)
+    left_out = [chat.left_out for chat in chats if chat.left_out]
+    return Encoded(tokens, lengths, np.array(families, np.uint64), end_ids, left_out)
 
 
 def encode_prompt(prompt: str, tokenizer: Tokenizer, chat: bool = False) -> list[int]:
@@ -96,10 +115,17 @@ def _given_ids(example: TokenIds, tokenizer: Tokenizer) -> Document:
     return [(example.ids[start:stop], example.bears_loss[start]) for start, stop in bounds]
 
 
-def _chat_drafts(conversation: Conversation, examples: Iterator[ChatExample]) -> Iterator[ChatDraft]:
+def _chat_drafts(conversation: Conversation, layout: Layout) -> Iterator[ChatDraft]:
+    first = next(layout.examples)
     family = NO_FAMILY
-    has_several_answers = sum(message.is_trained for message in conversation.messages) > 1
-    for example in examples:
-        if has_several_answers and family == NO_FAMILY:
-            family = zlib.crc32(example.text.encode()) or 1
+    if sum(message.is_trained for message in conversation.messages) > 1:
+        # Of the first example as it would be in full, so that max_length does not decide what is held out.
+        text = next((gap.text for gap in reversed(layout.gaps) if gap.continues(first)), first.text)
+        family = zlib.crc32(text.encode()) or 1
+    left_out = None
+    if layout.gaps:
+        answers = sum(len(gap.answers) for gap in layout.gaps)
+        left_out = LeftOut(family, answers, longest=max(gap.tokens for gap in layout.gaps))
+    yield ChatDraft(first, family, left_out)
+    for example in layout.examples:
         yield ChatDraft(example, family)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from launcher.config.training import BatchSettings, ScheduleSettings
 from launcher.data.cache.index import SourceRows
 from launcher.data.report import budget_rows
-from launcher.data.run_data import RunData
+from launcher.data.run_data import RunData, length_hint
+from launcher.data.sampling.pieces import RecordFate
 from launcher.data.tokenizers.encode import NO_LOSS
 
 ROWS_SAMPLED = 32
@@ -17,11 +18,13 @@ def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
     """A warning for each. `is_sample` says that `data` holds only the first records of each source."""
     for stream in data.train.streams:
         rows = stream.rows
-        lost = sum(count for fate, count in rows.summary.notes.items() if fate.is_for_length)
-        if 2 * lost > rows.summary.records:
+        answers = rows.summary.notes.get(RecordFate.OUT_OF_REACH, 0)
+        lost = sum(count for fate, count in rows.summary.notes.items() if fate.is_for_length) - answers
+        if 2 * (lost + answers) > rows.summary.records + answers:
+            further = f", and {answers:,} more answers are left out" if answers else ""
             yield (
                 f"{rows.name}: {lost:,} of {'the first ' * is_sample}{rows.summary.records:,} records are cut or "
-                f"dropped for their length. --max_length {rows.longest()} would hold them all."
+                f"dropped for their length{further}. {length_hint(rows, 'them all')}"
             )
         elif (share := _share_of_targets(rows)) < FEWEST_TARGETS:
             yield (

@@ -107,11 +107,18 @@ def _source_rows(request: RowRequest) -> SourceRows:
         reasons = [f"{count} {fate}" for fate, count in summary.notes.items()] + summary.errors[:1]
         hint = "Check the file, its column names and max_length."
         if any(fate.is_for_length for fate in summary.notes):
-            hint = f"--max_length {rows.longest()} would hold every record."
+            hint = length_hint(rows, "every record")
         raise NothingToTrainError(
             f"{source.path} ({source.where}) has nothing to train on: {'; '.join(reasons) or 'it is empty'}.", hint
         )
     return rows
+
+
+def length_hint(rows: SourceRows, what: str) -> str:
+    longest, left_out = rows.longest(), rows.longest_left_out()
+    if left_out:
+        return f"Going by its characters, the longest needs a --max_length of about {max(longest, left_out)}."
+    return f"--max_length {longest} would hold {what}."
 
 
 def _check_ids(rows: SourceRows, tokenizer: Tokenizer, vocabulary: int) -> None:

@@ -122,6 +122,8 @@ def _request(
         seed=config.seed,
         transform_hash=hashlib.sha256(Path(script).read_bytes()).hexdigest() if script else "",
         max_bad_records=config.data.max_bad_records,
+        # num_samples chooses among all examples, also those that no row holds.
+        reach=None if layout.num_samples else layout.cutting.reach,
     )
     token_keys = {path: first_rules_key(path, recipe, tokenizer.fingerprint) for path in files}
     return RowRequest(recipe, token_keys, layout, config.cache_dir)

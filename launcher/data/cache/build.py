@@ -1,13 +1,13 @@
 """Tokenising one part of a file into shards, going on from the last whole one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.dataset import DataSource
-from launcher.data.cache.shards import ERRORS_KEPT, Shard, ShardWriter
-from launcher.data.documents import Draft, drafts_of, encode_drafts, size_of
+from launcher.data.cache.shards import ERRORS_KEPT, Shard, ShardFooter, ShardWriter
+from launcher.data.documents import Draft, depends_on_reach, drafts_of, encode_drafts, size_of
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.examples import Example, to_example
 from launcher.data.sources.parts import FilePart, describe_encoding, locate, too_large
@@ -34,6 +34,8 @@ class TokenRecipe:
     transform_hash: str
     """Of the transform's script; empty if there is none."""
     max_bad_records: int
+    reach: int | None = None
+    """How far into a record the rows can look. It is in no key, only in the names of shards that depend on it."""
     sample: int | None = None
     """Only so many records, from the start of the source. It is in no key, so a sample needs a cache of its own."""
 
@@ -46,14 +48,18 @@ class TokeniseTask:
     recipe: TokenRecipe
     prefix: Path
 
-    def shard_path(self, number: int) -> Path:
-        return self.prefix.with_name(f"{self.prefix.name}-{number}.shard")
+    def shard_path(self, before: Sequence[ShardFooter]) -> Path:
+        """Of the shard that follows those. Up to a part's first long conversation, they serve rows of every length."""
+        reach = f"-within-{self.recipe.reach or 'any'}" if _need_reach(before) else ""
+        return self.prefix.with_name(f"{self.prefix.name}{reach}-{len(before)}.shard")
 
     def whole_shards(self) -> list[Shard]:
         """Those that are written so far, up to the first that is missing or damaged."""
         shards: list[Shard] = []
-        while shard := Shard.open(self.shard_path(len(shards))):
+        footers: list[ShardFooter] = []
+        while shard := Shard.open(self.shard_path(footers)):
             shards.append(shard)
+            footers.append(shard.footer)
             if shard.footer.last:
                 break
         return shards
@@ -63,6 +69,10 @@ class TokeniseTask:
 
     def run(self, tokenizer: Tokenizer, on_batch: Callable[[], None]) -> None:
         tokenise(self, tokenizer, on_batch)
+
+
+def _need_reach(before: Sequence[ShardFooter]) -> bool:
+    return bool(before) and before[-1].next_needs_reach
 
 
 def check_broken(broken: int, errors: list[str], allowed: int) -> None:
@@ -79,18 +89,23 @@ def tokenise(task: TokeniseTask, tokenizer: Tokenizer, on_batch: Callable[[], No
     """Write the shards that the task still lacks. Each is whole or absent."""
     footers = [shard.footer for shard in task.whole_shards()]
     already_read = sum(footer.items for footer in footers)
-    records = itertools.islice(read_records(task.part, task.recipe.source), already_read, task.recipe.sample)
+    records: Iterator[NumberedRecord] = itertools.islice(
+        read_records(task.part, task.recipe.source), already_read, task.recipe.sample
+    )
     while not (footers and footers[-1].last):
         broken_before = sum(footer.broken for footer in footers)
         opens_file = task.part.start == 0 and not footers
         encoding_guess = describe_encoding(task.part, task.recipe.source) if opens_file else None
-        with replacing(task.shard_path(len(footers))) as file:
+        with replacing(task.shard_path(footers)) as file:
             writer = ShardWriter(file)
+            writer.tally.needs_reach = _need_reach(footers)
             for batch in _batches(records, task, tokenizer, writer, broken_before):
                 if batch:
                     writer.add(encode_drafts(batch, tokenizer, task.recipe.loss_on_all))
                 on_batch()
             footers.append(writer.finish(encoding_guess or ""))
+        if writer.tally.put_off:
+            records = itertools.chain([writer.tally.put_off], records)
 
 
 def _batches(
@@ -101,9 +116,14 @@ def _batches(
     batch: list[Draft] = []
     chars = 0
     for line, record in records:
+        example = example_of(record, task.recipe)
+        if not tally.needs_reach and depends_on_reach(example, task.recipe.loss_on_all):
+            tally.needs_reach, tally.put_off = True, (line, record)
+            yield batch
+            return
         tally.read += 1
         chars += RECORD_OVERHEAD_CHARS
-        result = _drafts_of(record, task.recipe, tokenizer)
+        result = _drafts_of(example, task.recipe, tokenizer)
         if isinstance(result, DropReason):
             tally.dropped[result] += 1
         elif isinstance(result, BrokenRecord):
@@ -142,12 +162,11 @@ def example_of(record: RawRecord, recipe: TokenRecipe) -> Example | BrokenRecord
 
 
 def _drafts_of(
-    record: RawRecord, recipe: TokenRecipe, tokenizer: Tokenizer
+    example: Example | BrokenRecord | DropReason, recipe: TokenRecipe, tokenizer: Tokenizer
 ) -> Iterable[Draft] | BrokenRecord | DropReason:
-    example = example_of(record, recipe)
     if isinstance(example, (BrokenRecord, DropReason)):
         return example
     try:
-        return drafts_of(example, tokenizer, recipe.loss_on_all)
+        return drafts_of(example, tokenizer, recipe.loss_on_all, recipe.reach)
     except UnusableRecordError as problem:
         return BrokenRecord(str(problem))

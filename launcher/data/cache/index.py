@@ -92,6 +92,9 @@ def build_rows(prefix: Path, shards: list[Shard], layout: RowLayout, on_chunk: C
                 census.fates += fates
                 yield pieces
                 on_chunk()
+            left_out = shard.read_left_out()
+            answers = left_out["answers"][(left_out["hash"] >= lowest) & (left_out["hash"] <= highest)]
+            census.fates += Counter({RecordFate.OUT_OF_REACH: int(answers.sum())})
 
     # The shuffle must know the number of pieces beforehand, so the records are cut twice.
     census = _Census()
@@ -223,6 +226,10 @@ class SourceRows:
         """The positions that its longest record would take. This reads the index of every shard."""
         indexes = (records for shard in self.shards() for records, _ in shard.read_index())
         return max((int(records["length"].max()) for records in indexes), default=1) - 1
+
+    def longest_left_out(self) -> int:
+        """An estimate of the same for the answers that were never tokenised. 0 if there are none."""
+        return max((int(shard.read_left_out()["longest"].max(initial=0)) for shard in self.shards()), default=0)
 
     def damaged_files(self, on_chunk: Callable[[], None] = lambda: None) -> Iterator[Path]:
         """Reads every byte. A file that is gone counts too."""

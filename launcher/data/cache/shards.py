@@ -1,5 +1,8 @@
-"""A shard of the token cache: its tokens, an index of its records, checksums, a JSON footer and that one's length."""
+"""A shard of the token cache: its tokens, an index of its records, a list of the conversations that lost answers,
+checksums, a JSON footer and that one's length.
+"""
 
+import contextlib
 import json
 import os
 from collections import Counter
@@ -13,9 +16,9 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from launcher.data.cache.blocks import BlockFile, BlockWriter, table_bytes
-from launcher.data.documents import NO_FAMILY, Encoded
+from launcher.data.documents import NO_FAMILY, Encoded, LeftOut
 from launcher.data.sampling.shuffle import mix, positions_within
-from launcher.data.sources.records import DropReason
+from launcher.data.sources.records import DropReason, NumberedRecord
 from launcher.data.tokenizers.encode import NO_LOSS, Tokens
 from launcher.formats import TOKEN_SHARD
 from launcher.retry import retrying
@@ -26,6 +29,8 @@ from launcher.storage import Record, parse_json, versioned
 RECORD = np.dtype([("length", "<u4"), ("prompt", "<u4"), ("hash", "<u8")])
 RecordIndex = NDArray[np.void]
 """[records] of RECORD."""
+# The fields of `documents.LeftOut`. The hash has the top that its conversation's records have.
+LEFT_OUT = np.dtype([("hash", "<u8"), ("answers", "<u4"), ("longest", "<u4")])
 TOKEN_BYTES = 4
 FOOTER_LENGTH_BYTES = 8
 INDEX_CHUNK_RECORDS = 2**15
@@ -53,10 +58,14 @@ class ShardFooter(Record):
     highest_id: int | None = None
     """Version 1 does not say."""
     has_checksums: bool = False
+    abridged: int = 0
+    """The conversations that have answers left out."""
+    next_needs_reach: bool = False
+    """Whether the part's later shards are each for one length of row."""
 
     @property
     def payload_bytes(self) -> int:
-        return self.tokens * TOKEN_BYTES + self.records * RECORD.itemsize
+        return self.tokens * TOKEN_BYTES + self.records * RECORD.itemsize + self.abridged * LEFT_OUT.itemsize
 
     @property
     def usable(self) -> int:
@@ -73,6 +82,10 @@ class Tally:
     errors: list[str] = field(default_factory=list)
     dropped: Counter[DropReason] = field(default_factory=Counter)
     reached_end: bool = False
+    needs_reach: bool = False
+    """Whether the part has come to a long conversation, here or in an earlier shard."""
+    put_off: NumberedRecord | None = None
+    """The first such conversation, which ends this shard and opens the next."""
 
 
 def _hashes(tokens: Tokens, lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
@@ -90,6 +103,7 @@ class ShardWriter:
         self.records = 0
         self.tally = Tally()
         self._index: list[RecordIndex] = []
+        self._left_out: list[LeftOut] = []
         self._end_ids: set[int] = set()
         self._highest_id = 0
 
@@ -119,6 +133,7 @@ class ShardWriter:
         self._index.append(index)
         self.tokens += len(tokens)
         self.records += len(index)
+        self._left_out += encoded.left_out
         self._end_ids |= encoded.end_ids
         self._highest_id = int((tokens & ~NO_LOSS).max(initial=self._highest_id))
 
@@ -136,10 +151,15 @@ class ShardWriter:
             end_ids=tuple(sorted(self._end_ids)),
             highest_id=self._highest_id,
             has_checksums=True,
+            abridged=len(self._left_out),
+            next_needs_reach=self.tally.needs_reach,
         )
         text = json.dumps(versioned(footer.to_json(), TOKEN_SHARD)).encode()
         for index in self._index:
             self._blocks.write(index.tobytes())
+        left_out = np.array([(one.family, one.answers, one.longest) for one in self._left_out], LEFT_OUT)
+        left_out["hash"] = mix(left_out["hash"]) << OWN_HASH_BITS
+        self._blocks.write(left_out.tobytes())
         self._blocks.finish()
         self.file.write(text + len(text).to_bytes(FOOTER_LENGTH_BYTES, "little"))
         return footer
@@ -188,6 +208,14 @@ class Shard:
             yield index, ends - index["length"]
             offset = int(ends[-1])
         file.close()
+
+    def read_left_out(self) -> NDArray[np.void]:
+        """[abridged] of LEFT_OUT."""
+        size = self.footer.abridged * LEFT_OUT.itemsize
+        if not size:
+            return np.empty(0, LEFT_OUT)
+        with contextlib.closing(BlockFile(self.path, self.checked_bytes)) as file:
+            return np.frombuffer(file.read(self.footer.payload_bytes - size, size), LEFT_OUT)
 
     def is_damaged(self, on_chunk: Callable[[], None] = lambda: None) -> bool:
         """Reads all of it. One of version 1 has no checksums, but the hash of each record serves as well."""

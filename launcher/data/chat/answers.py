@@ -8,7 +8,7 @@ compared from there. The answer's own text is never searched for to find it, onl
 import itertools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 
 from launcher.data.chat.end_marks import EndMark
@@ -140,6 +140,17 @@ class Chat:
     def _render(self, spelled: list[JsonObject], prompt: bool) -> str:
         tools, arguments = self.conversation.tools, self.conversation.arguments
         return self.format.dialect.template.render(spelled, prompt=prompt, tools=tools, arguments=arguments)
+
+
+def kind_of(chat: Chat, index: int) -> Hashable:
+    """All by which templates are known to treat one earlier answer otherwise than another."""
+    before, answer, after = chat.messages[index - 1 : index + 2]
+    return (
+        (before.role, before.content[len(before.content.rstrip()) :], bool(before.tool_calls)),
+        (bool(answer.content), bool(answer.reasoning), CLOSE in answer.content, bool(answer.tool_calls)),
+        (answer.content[:1].isspace(), answer.content[-1:].isspace()),
+        after.role,
+    )
 
 
 def left_out(message: Message, text: str) -> str | None:

@@ -51,7 +51,8 @@ def _documents(example: ChatExample, encoded: Iterator[Ids], tokenizer: Tokenize
             yield [*context, (prompt, False), (_written_alone(example, answer, tokenizer), True)]
             stretches.append((turn, False))
     if through_last_answer:
-        yield stretches[:through_last_answer]
+        # An abridged one has to stay too long for a row, as the answers that it lacks would make it.
+        yield stretches if example.is_abridged else stretches[:through_last_answer]
 
 
 def _written_alone(example: ChatExample, answer: Span, tokenizer: Tokenizer) -> list[int]:

@@ -19,6 +19,8 @@ class Span:
 class ChatExample:
     text: str
     answers: list[Span]
+    is_abridged: bool = False
+    """Whether it would go on with answers that no row reaches."""
 
 
 class HeldExamples:

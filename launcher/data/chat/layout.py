@@ -7,15 +7,15 @@ conversation so far, so a long conversation is not done answer by answer: see `_
 import collections
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from launcher.data.chat.answers import PLACE, Answer, Chat, left_out
+from launcher.data.chat.answers import PLACE, Answer, Chat, kind_of, left_out
 from launcher.data.chat.dialect import features_of
 from launcher.data.chat.end_marks import EndMark
 from launcher.data.chat.examples import ChatExample, HeldExamples, Span
 from launcher.data.chat.format import ChatFormat
+from launcher.data.chat.reach import Gap, find_gaps, is_long
 from launcher.data.chat.template import OTHER_TEMPLATE, TemplateRefusalError
-from launcher.data.chat.thoughts import CLOSE
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.conversations import TEMPLATE_KEYS, Conversation, Message
 
@@ -24,10 +24,20 @@ LEAP_FROM = 3
 CHARS_HELD = 2**22
 
 
-def lay_out(conversation: Conversation, format: ChatFormat, last_only: bool = False) -> Iterator[ChatExample]:
+@dataclass(frozen=True)
+class Layout:
+    examples: Iterator[ChatExample]
+    gaps: list[Gap]
+    """The answers that are in none of them."""
+
+
+def lay_out(
+    conversation: Conversation, format: ChatFormat, last_only: bool = False, reach: int | None = None
+) -> Layout:
     """Raises UnusableRecordError at once, so that no conversation is trained in part.
 
-    `last_only` is for loss on every token: the last answer's example holds the whole conversation.
+    `last_only` is for loss on every token: the last answer's example holds the whole conversation. With `reach`, a long
+    conversation loses answers that have more tokens than that before them.
 
     Under a template that rewrites earlier turns, the examples together grow with the square of the conversation. Each
     is therefore held as what it changes in the one before. Only if even that is too much are they made twice: once to
@@ -36,13 +46,25 @@ def lay_out(conversation: Conversation, format: ChatFormat, last_only: bool = Fa
     chat = Chat(_checked(conversation, format), format)
     if last_only:
         answer = chat.answer(len(chat.messages) - 1)
-        return iter([ChatExample(answer.whole, [_span_of(answer)])])
-    examples = _examples(chat)
+        return Layout(iter([ChatExample(answer.whole, [_span_of(answer)])]), gaps=[])
+    answers = [index for index, message in enumerate(chat.messages) if message.is_trained]
+    if len(answers) > 1 and answers[0] == 0 and not _can_open(chat):
+        del answers[0]
+    gaps = find_gaps(chat, answers, reach) if reach and is_long(conversation) else []
+    out_of_reach = {index for gap in gaps for index in gap.answers}
+    examples = _checked_examples(chat, [index for index in answers if index not in out_of_reach])
+    if gaps:
+        examples = (replace(one, is_abridged=any(gap.continues(one) for gap in gaps)) for one in examples)
+    return Layout(examples, gaps)
+
+
+def _checked_examples(chat: Chat, answers: list[int]) -> Iterator[ChatExample]:
+    examples = _examples(chat, answers)
     held = HeldExamples()
     for example in examples:
         if held.chars > CHARS_HELD:
             collections.deque(examples, maxlen=0)
-            return itertools.chain(held, itertools.islice(_examples(chat), len(held), None))
+            return itertools.chain(held, itertools.islice(_examples(chat, answers), len(held), None))
         held.append(example)
     return iter(held)
 
@@ -87,10 +109,8 @@ def _what_would_go_wrong(message: Message, format: ChatFormat) -> str | None:
     return None
 
 
-def _examples(chat: Chat) -> Iterator[ChatExample]:
-    ahead = collections.deque(index for index, message in enumerate(chat.messages) if message.is_trained)
-    if len(ahead) > 1 and ahead[0] == 0 and not _can_open(chat):
-        ahead.popleft()
+def _examples(chat: Chat, answers: list[int]) -> Iterator[ChatExample]:
+    ahead = collections.deque(answers)
     text = ""
     spans: list[Span] = []
     while ahead:
@@ -146,7 +166,7 @@ def _leap(chat: Chat, indices: list[int], text: str) -> tuple[str, list[Span]]:
         if not prompt.startswith(stretch, place):  # A mark has changed what the template does.
             break
         place += len(stretch)
-        kind = _kind_of(chat, index)
+        kind = kind_of(chat, index)
         if kind not in kinds:
             answer = chat.answer(index)
             ends_once = answer.end.text and answer.end.text not in answer.text
@@ -179,14 +199,3 @@ def _far_prompt(chat: Chat, indices: list[int], text: str) -> tuple[int, str]:
             too_far = far
         far = min(2 * reached, (reached + too_far) // 2)
     return found
-
-
-def _kind_of(chat: Chat, index: int) -> Hashable:
-    """All by which templates are known to treat one earlier answer otherwise than another."""
-    before, answer, after = chat.messages[index - 1 : index + 2]
-    return (
-        (before.role, before.content[len(before.content.rstrip()) :], bool(before.tool_calls)),
-        (bool(answer.content), bool(answer.reasoning), CLOSE in answer.content, bool(answer.tool_calls)),
-        (answer.content[:1].isspace(), answer.content[-1:].isspace()),
-        after.role,
-    )

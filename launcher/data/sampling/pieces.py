@@ -1,5 +1,6 @@
 """Fitting records to the row length. A piece is a stretch of one record that attention sees as a document."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
@@ -40,6 +41,7 @@ class RecordFate(StrEnum):
     SEGMENTED = "split into pieces"
     NOT_CHOSEN = "held out, or beyond num_samples"
     FURTHER_EXAMPLE = "further records made of conversations, whose answers need contexts of their own"
+    OUT_OF_REACH = "more answers of long conversations left out: their context fills the row"
 
     @property
     def loses_targets(self) -> bool:
@@ -49,7 +51,7 @@ class RecordFate(StrEnum):
     @property
     def is_for_length(self) -> bool:
         """Whether a longer row would have saved it."""
-        return self in (RecordFate.PROMPT_FILLS_ROW, RecordFate.TOO_LONG, RecordFate.CUT)
+        return self in (RecordFate.PROMPT_FILLS_ROW, RecordFate.TOO_LONG, RecordFate.CUT, RecordFate.OUT_OF_REACH)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class CuttingRules:
     seed: int
     oversize_rule: Literal["segment", "head", "drop"] = "segment"
     do_compact: bool = False
+
+    @property
+    def reach(self) -> int:
+        """Tokens of a record with a prompt. If it has more, neither they nor their number change what is trained."""
+        # A compacted prompt is shorter than a row, and loses less than the share that it need not keep.
+        compacted = math.ceil((1 - COMPACT_KEEPS) * self.max_length) if self.do_compact else 0
+        return self.max_length + compacted + 1
 
 
 def cut_records(

@@ -71,7 +71,7 @@ def test_the_work_for_rounds_of_tool_calls_that_are_rewritten_grows_with_their_e
             Message("assistant", "b"),
         ]
         rendered.clear()
-        examples = list(layout.lay_out(Conversation(steps * rounds), format))
+        examples = list(layout.lay_out(Conversation(steps * rounds), format).examples)
         assert [len(example.answers) for example in examples] == [3] * rounds
         return sum(rendered) / sum(len(example.text) for example in examples)
 
