@@ -33,6 +33,7 @@ COMMANDS = {
     "lr": "data",
     "export": "model",
     "generate": "model",
+    "chat": "model",
     "eval": "model",
     "node": "hidden",
     "probe": "hidden",

@@ -1,6 +1,6 @@
-"""What `export`, `generate`, `eval` and a launch's look at its data ask of a subprocess, and what it answers.
+"""What `export`, `generate`, `chat`, `eval` and a launch's look at its data ask of a subprocess, and what it answers.
 
-The first three answers' fields are those of the commands' JSON output.
+The fields of each `...Result` are those of a command's JSON output.
 """
 
 from collections.abc import Sequence
@@ -39,24 +39,58 @@ class ExportResult(Record):
     path: str
 
 
-class GenerateRequest(ToolRequest):
-    tool = "generate"
+class ModelRequest(ToolRequest):
+    """About a run's model, or any other. That has a `source`, and neither `checkpoints` nor `entry_args`."""
 
-    prompt: str
-    chat: bool
+    source: str = ""
+    """A folder or a hub name."""
+    name: str = ""
+    """What messages and tables call it."""
+    directory: str = "."
+    """Where its relative paths start."""
+    trust_remote_code: bool = False
+    """A run's own setting also allows it."""
+
+
+class SamplingRequest(ModelRequest):
     max_new_tokens: int
     temperature: float
     top_p: float
     seed: int
 
 
+class GenerateRequest(SamplingRequest):
+    tool = "generate"
+
+    prompt: str
+    chat: bool
+
+
 class GenerateResult(Record):
-    step: int
+    step: int | None
+    """None for a model that is no checkpoint."""
     prompt: str
     text: str
 
 
-class EvalRequest(ToolRequest):
+class ChatRequest(SamplingRequest):
+    tool = "chat"
+
+    system: str | None
+    as_json: bool
+
+
+class ChatResult(Record):
+    """One answer."""
+
+    text: str
+    finished: bool
+    """False if it was cut off before an end token."""
+
+
+class EvalRequest(ModelRequest):
+    """For one run, on its own data."""
+
     tool = "eval"
 
     samples: int
@@ -64,8 +98,23 @@ class EvalRequest(ToolRequest):
     max_new_tokens: int | None
 
 
+class CompareRequest(Record):
+    """For any models, on the data of the first that is a run."""
+
+    tool: ClassVar[str] = "compare"
+
+    models: list[ModelRequest]
+    settings: dict[str, SettingValue]
+    """Those of the data, by key, if none is a run."""
+    samples: int
+    max_new_tokens: int | None
+
+
 class EvalResult(Record):
-    step: int
+    model: str | None = None
+    """Only in a comparison."""
+    step: int | None = None
+    """Only for a checkpoint."""
     loss: float
     perplexity: float
     targets: int
@@ -76,6 +125,16 @@ class EvalResult(Record):
     rouge_l: float | None = None
     bleu: float | None = None
     note: str | None = None
+
+    def to_json(self) -> JsonObject:
+        return self.model_dump(exclude_none=True)
+
+
+class CompareResult(Record):
+    models: list[EvalResult]
+    same_tokens: bool
+    """Whether all were scored on the same tokens. Otherwise their losses cannot be compared."""
+    warnings: list[str]
 
     def to_json(self) -> JsonObject:
         return self.model_dump(exclude_none=True)

@@ -19,10 +19,10 @@ def encode_chats(examples: Sequence[ChatExample], tokenizer: Tokenizer) -> list[
     return [list(_documents(example, encoded, tokenizer)) for example in examples]
 
 
-def encode_question(question: str, tokenizer: Tokenizer) -> list[int]:
-    """The ids of a user's first turn, up to where the answer starts."""
+def encode_question(question: str, tokenizer: Tokenizer, history: Sequence[Message] = ()) -> list[int]:
+    """The ids of `history` and a user's turn, up to where the answer starts."""
     format = chat_format(tokenizer, has_tools=False)
-    prompt = format.dialect.render(Conversation([Message("user", question)]))
+    prompt = format.dialect.render(Conversation([*history, Message("user", question)]))
     return [int(id) for id in format.tokenizer.encode([prompt])[0]]
 
 

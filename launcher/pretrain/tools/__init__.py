@@ -1,1 +1,1 @@
-"""What `export`, `generate` and `eval` run in a subprocess."""
+"""What `export`, `generate`, `chat` and `eval` run in a subprocess."""

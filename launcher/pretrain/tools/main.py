@@ -6,14 +6,18 @@ import sys
 from pathlib import Path
 
 from launcher.config.trainer_args import parse_trainer_args
-from launcher.data.config import DataConfig
 from launcher.errors import InputError, shorten
 from launcher.pretrain.checkpoint.export import export_checkpoint
-from launcher.pretrain.tools.evaluate import evaluate_saved_model
+from launcher.pretrain.tools.chat import chat
+from launcher.pretrain.tools.compare import compare_models
+from launcher.pretrain.tools.evaluate import evaluate_run
+from launcher.pretrain.tools.found_model import find_model
 from launcher.pretrain.tools.generate import generate_text
 from launcher.pretrain.tools.saved_model import load_saved_model
 from launcher.runs.checkpoints import Checkpoint, find_checkpoint
 from launcher.runs.tool_calls import (
+    ChatRequest,
+    CompareRequest,
     EvalRequest,
     EvalResult,
     ExportRequest,
@@ -26,8 +30,9 @@ from launcher.storage import Record
 
 
 def run_tool(args: list[str]) -> None:
-    """`args` are a tool's name and its request as JSON. Prints the result as one line of JSON."""
+    """`args` are a tool's name and its request as JSON. Prints the result as one line of JSON, or a chat's answers."""
     result: Record
+    stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # A model's own code may print.
         match args:
             case [ExportRequest.tool, request]:
@@ -36,6 +41,11 @@ def run_tool(args: list[str]) -> None:
                 result = generate(GenerateRequest.model_validate(json.loads(request)))
             case [EvalRequest.tool, request]:
                 result = evaluate(EvalRequest.model_validate(json.loads(request)))
+            case [CompareRequest.tool, request]:
+                result = compare_models(CompareRequest.model_validate(json.loads(request)))
+            case [ChatRequest.tool, request]:
+                chat(ChatRequest.model_validate(json.loads(request)), stdout)
+                return
             case _:
                 raise InputError(
                     f"The bundled entry point has no argument {shorten(args[0])}.",
@@ -51,18 +61,14 @@ def export(request: ExportRequest) -> ExportResult:
 
 
 def generate(request: GenerateRequest) -> GenerateResult:
-    job = parse_trainer_args(request.entry_args)
-    saved = load_saved_model(_checkpoint_of(request), job.model, job.paths.vocab)
-    return generate_text(saved, request)
+    found = find_model(request)
+    if request.chat:
+        found.warn_unless_it_knows_chats()
+    return generate_text(load_saved_model(found), request)
 
 
 def evaluate(request: EvalRequest) -> EvalResult:
-    job = parse_trainer_args(request.entry_args)
-    checkpoint = _checkpoint_of(request)
-    saved = load_saved_model(checkpoint, job.model, job.paths.vocab)
-    # With the checkpoint, so that the records that are held out are those that were held out from it.
-    data = DataConfig.of(job, saved.model.config.get_text_config().vocab_size, checkpoint.manifest)
-    return evaluate_saved_model(saved, request, data, batch_size=job.batch.batch_size, flash_setting=job.parallel.flash)
+    return evaluate_run(find_model(request), parse_trainer_args(request.entry_args), request)
 
 
 def _checkpoint_of(request: ToolRequest) -> Checkpoint:
