@@ -21,6 +21,10 @@ class Capabilities:
     """Whether a job sees only the GPUs that it was granted."""
     keeps_ended_jobs: bool = False
     """Whether a job stays until it is cancelled, even after its end."""
+    forgets_ended_jobs: bool = False
+    """Whether it says nothing of a job that has ended, so that only what the job's script left tells of a deletion."""
+    gives_notice: bool = False
+    """Whether it sends USR2 before it kills a job, and USR1 before it suspends one."""
     node0_address_variable: str = ""
     """A variable that has node 0's address on each node, for where that node's name does not resolve."""
 

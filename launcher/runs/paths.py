@@ -162,6 +162,11 @@ class RunPaths:
         return self.control / "fault.json"
 
     @property
+    def begun(self) -> Path:
+        """Has the id of the last job whose script began, where the scheduler keeps no such record."""
+        return self.control / "begun"
+
+    @property
     def script_exit(self) -> Path:
         """The exit status of the job's script, which writes it itself."""
         return self.control / "exit"

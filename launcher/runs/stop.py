@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from launcher.retry import StorageError, retrying
 from launcher.runs.control import ControlListing
@@ -37,6 +37,12 @@ SIGNAL_REASONS: dict[int, StopReason] = {
     signal.SIGUSR1: StopReason.USR1,
     signal.SIGUSR2: StopReason.USR1,  # LSF's, at the time limit.
     signal.SIGINT: StopReason.INT,
+}
+# Where USR2 warns of a kill, and USR1 perhaps only of a suspension. The job's script finds that out.
+REASONS_WITH_NOTICE: dict[int, StopReason | None] = {
+    **SIGNAL_REASONS,
+    signal.SIGUSR1: None,
+    signal.SIGUSR2: StopReason.TERM,
 }
 
 
@@ -84,13 +90,14 @@ class StopMonitor:
         self._seen_request = _read_request(paths) if paths and not file_is_fresh else ""
 
     @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
+    def catching_signals(self, reasons: Mapping[int, StopReason | None] = SIGNAL_REASONS) -> Iterator[None]:
         """Only the main thread may enter this."""
 
         def note(number: int, _frame: object) -> None:
-            self._signalled.append(SIGNAL_REASONS[number])
+            if reason := reasons[number]:
+                self._signalled.append(reason)
 
-        caught = list(SIGNAL_REASONS)
+        caught = list(reasons)
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
             caught.remove(signal.SIGHUP)  # Under nohup it stays ignored.
         earlier = {number: signal.signal(number, note) for number in caught}

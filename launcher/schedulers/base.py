@@ -19,6 +19,8 @@ class JobStatus:
     detail: str = ""
     """Its own word for that state, or the reason for a wait."""
     is_held: bool = False
+    is_rerun: bool = False
+    """Whether the scheduler has started it again, so that a stop which its nodes recorded was of an earlier life."""
     failure: Diagnosis | None = None
     """Why it failed, where the scheduler knows more than the nodes could record."""
 

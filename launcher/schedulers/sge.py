@@ -23,7 +23,13 @@ QUEUE_LIMITS = {"h_rt", "s_rt"}
 
 class GridEngine(BatchScheduler):
     template = "sge.sh.j2"
-    capabilities = Capabilities(settings=SCRIPT_SETTINGS | {"parallel_env"}, ends_survivors=False, masks_gpus=False)
+    capabilities = Capabilities(
+        settings=SCRIPT_SETTINGS | {"parallel_env"},
+        ends_survivors=False,
+        masks_gpus=False,
+        forgets_ended_jobs=True,
+        gives_notice=True,
+    )
     releaser = ("qrls",)
 
     def warnings(self, settings: SchedulerSettings) -> list[str]:
@@ -49,6 +55,7 @@ class GridEngine(BatchScheduler):
         try:
             call(["qsub", "-w", "v"], "".join(kept))
         except LaunchError as error:
+            # qsub exits 1 for every refusal, and for a master that is down, and has no structured answer.
             if "no suitable queues" not in error.message:
                 raise
             hint = "It would wait for ever. Ask for less, or for another --partition; --skip_checks submits it anyway."
@@ -76,7 +83,8 @@ def _status_of(job: str, code: str) -> JobStatus:
         shown = call(["qstat", "-j", job], harmless="do not exist")
         reason = re.search(r"(?m)^error reason +\d+: +(?:.*?\]: )?(.*)", shown)
         return JobStatus(RunState.QUEUED, f"{code}: {reason[1]}" if reason else code)
-    return JobStatus(RunState.QUEUED if "q" in code else RunState.RUNNING, code, is_held="h" in code)
+    state = RunState.QUEUED if "q" in code else RunState.RUNNING
+    return JobStatus(state, code, is_held="h" in code, is_rerun="R" in code and "d" not in code)
 
 
 def _qconf(*options: str) -> list[list[str]]:

@@ -28,7 +28,7 @@ from launcher.runs.goodput import begins_wait_in_queue
 from launcher.runs.lease import LeaseHolder, run_holder
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import Submission
-from launcher.runs.stop import StopReason
+from launcher.runs.stop import StopReason, requested_reason
 from launcher.runs.sweeps import is_waiting
 from launcher.schedulers.base import JobStatus
 from launcher.schedulers.registry import scheduler_named
@@ -63,6 +63,10 @@ class Evidence:
     events_are_garbled: bool = False
     nodes_are_unseen: bool = False
     """Whether its nodes may be writing to a folder that this machine does not have."""
+    never_began: bool = False
+    """Whether the job has left the queue with no sign that its script ran. Only where the scheduler cannot say."""
+    was_warned: bool = False
+    """Whether the job has left the queue after a request to stop. Likewise."""
 
 
 @dataclass(frozen=True)
@@ -167,11 +171,19 @@ def _gather_evidence(
     holder = run_holder(paths.control, watch)
     events = read_events(paths)
     last = events[-1] if events else None
+    job = jobs.get(submission.address) if jobs and submission else None
+    never_began = was_warned = False
+    is_gone = jobs is not None and job is None
+    if submission and is_gone and scheduler_named(submission.scheduler).capabilities.forgets_ended_jobs:
+        never_began = isinstance(last, Submitted) and read_range(paths.begun, 0, 100).strip() != submission.job.encode()
+        was_warned = requested_reason(paths) is not None
     return Evidence(
         events=events,
         submission=submission,
         scheduler_answered=jobs is not None,
-        job=jobs.get(submission.address) if jobs and submission else None,
+        job=job,
+        never_began=never_began,
+        was_warned=was_warned,
         holder=holder,
         waits_in_sweep=waits_in_sweep,
         script_status=_script_status(paths) if submission else None,
@@ -193,7 +205,7 @@ def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
 
     if job and job.state is RunState.QUEUED:
         return result(RunState.QUEUED, job.detail)
-    if job and job.state is RunState.RUNNING and not end:
+    if job and job.state is RunState.RUNNING and (not end or job.is_rerun):
         return result(RunState.RUNNING)
     # A lock outlives its holder by up to a minute, so the scheduler's word comes first.
     if holder and not evidence.scheduler_answered and not (end and end.job == holder.job):
@@ -223,7 +235,10 @@ def judge(paths: RunPaths, evidence: Evidence) -> ObservedRun:
     if is_due and isinstance(last, Ended) and last.outcome is RunState.FAILED:  # Its requeue has not happened.
         return result(RunState.FAILED, diagnosis=last.diagnosis)
     was_not_requeued = is_due and isinstance(last, Ended)
-    if was_not_requeued or evidence.script_status in STOPPED_STATUSES or (job and job.state is RunState.STOPPED):
+    if evidence.never_began and evidence.script_status is None:
+        return result(RunState.STOPPED, "left the queue before it began")
+    was_ended = job.state is RunState.STOPPED if job else evidence.was_warned and evidence.script_status is None
+    if was_not_requeued or evidence.script_status in STOPPED_STATUSES or was_ended:
         if evidence.has_unfinished_save:
             cause = "it was ended in the middle of a save."
             hint += " To give a save more time before a time limit, raise --stop_grace."

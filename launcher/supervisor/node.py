@@ -30,7 +30,7 @@ from launcher.runs.job_files import read_frozen_configs, write_if_different
 from launcher.runs.lease import Fence, already_running, node_lease
 from launcher.runs.notify import notify
 from launcher.runs.record import make_folders, restore_record
-from launcher.runs.stop import StopMonitor, StopReason
+from launcher.runs.stop import REASONS_WITH_NOTICE, SIGNAL_REASONS, StopMonitor, StopReason
 from launcher.runs.weather import Weather
 from launcher.storage import write_text
 from launcher.supervisor.addresses import NoLeader, settle_addresses
@@ -64,7 +64,8 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
     with retry.patiently():
         if not lease.acquire(context.job, context.start):
             raise already_running(plan.run_id, lease.holder())
-        with stop.catching_signals(), console.never_waiting(gives_up=lambda: stop.poll() is not None):
+        reasons = REASONS_WITH_NOTICE if context.scripted and plan.capabilities.gives_notice else SIGNAL_REASONS
+        with stop.catching_signals(reasons), console.never_waiting(gives_up=lambda: stop.poll() is not None):
             try:
                 if plan.capabilities.restarts_nodes and plan.topology.node_rank == 0:
                     keep_time_limit(plan, context.job, stop)

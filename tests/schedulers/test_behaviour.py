@@ -112,11 +112,11 @@ def test_the_run_saves_before_a_time_limit_even_if_that_is_the_queues_own(fm, cl
     assert (status(fm)["state"], lives()) == ("stopped", 1)
 
 
-@on("pbs", "lsf")
+@on("pbs", "lsf", "sge")
 def test_the_schedulers_own_cancellation_saves(fm, cluster):
     job = fm(*script(SAVING), *cluster.flags, "--max_restarts=1", "--json").json["job_id"]
     wait_for(are_ready(2))
-    assert os.system(f"{'qdel' if cluster.name == 'pbs' else 'bkill'} {job}") == 0
+    assert os.system(f"{'bkill' if cluster.name == 'lsf' else 'qdel'} {job}") == 0
     assert end_of(fm)["state"] == "stopped"
     assert (len(list(logs().glob("saved-*-0"))), lives()) == (2, 1)
     assert_nothing_is_left(cluster)

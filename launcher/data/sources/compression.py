@@ -36,6 +36,7 @@ def reading(path: str) -> Iterator[None]:
         yield
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
         hint = "Is it damaged, or cut short?"
+        # pyarrow raises the same bare OSError, with no errno, for this as for damage. Only the hint depends on it.
         if "too much memory" in str(error):
             hint = "It was packed with a long window. Pack it anew: zstd -dc --long=31 FILE | zstd -o NEW.zst"
         raise InputError(f"Cannot read {path}: {first_line(error)}", hint) from None
