@@ -23,6 +23,8 @@ USUAL = {
     "snapshot": launching.snapshot,
     "data": data.run,
     "chats": chats.run,
+    "chat-turns": chats.time_by_turns,
+    "chat-memory": chats.peak_memory,
 }
 NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to_loss, "muon": shakespeare.muon}
 ON_REQUEST = {

@@ -1,5 +1,6 @@
 """Preparing conversations. Run as a script, it is the peer: TRL's SFTTrainer."""
 
+import functools
 import json
 import os
 import random
@@ -12,8 +13,12 @@ from pathlib import Path
 CHATS = 20_000
 MAX_LENGTH = 4096
 MARKS = ["<|im_start|>", "<|im_end|>"]
-# A turn is a question and its answer. The files of both lengths have as many turns, and so as many tokens.
-TURNS, FEW_TURNS, MANY_TURNS = 50_000, 10, 500
+# A turn is a question and its answer.
+FEW_TURNS, MANY_TURNS = 10, 500
+# So few that a file is prepared by one process, whose CPU time is then all of it.
+LONG_CHATS = 12
+# So many that the smaller file too is shared among processes.
+CHATS_FOR_MEMORY = 4000
 
 
 def write_chats(path, text, turn_counts):
@@ -29,6 +34,10 @@ def write_chats(path, text, turn_counts):
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
+def template(name):
+    return resources.files("trl") / f"chat_templates/{name}.jinja"
+
+
 def write_tokenizer(text):
     """With Qwen2.5's template in TRL's version, whose tags tell TRL where the answers are."""
     from transformers import PreTrainedTokenizerFast
@@ -38,7 +47,7 @@ def write_tokenizer(text):
     train_tokenizer(text)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file="tokenizer.json", pad_token="</s>")
     tokenizer.add_special_tokens({"eos_token": MARKS[1], "extra_special_tokens": MARKS[:1]})
-    tokenizer.chat_template = (resources.files("trl") / "chat_templates/qwen2_5_training.jinja").read_text()
+    tokenizer.chat_template = template("qwen2_5_training").read_text()
     tokenizer.save_pretrained("chat-tokenizer")
 
 
@@ -49,12 +58,10 @@ def run(options):
     text = harness.standard_library_text(4_000_000)
     write_tokenizer(text)
     write_chats("mixed.jsonl", text, [1 + number % 4 for number in range(CHATS)])
-    for turns in (FEW_TURNS, MANY_TURNS):
-        write_chats(f"{turns}.jsonl", text, [turns] * (TURNS // turns))
 
-    def prepare(corpus, max_length=MAX_LENGTH):
+    def prepare(corpus):
         shutil.rmtree("data", ignore_errors=True)
-        flags = ["--config=8b", "--tokenizer_path=chat-tokenizer", f"--data={corpus}", f"--max_length={max_length}"]
+        flags = ["--config=8b", "--tokenizer_path=chat-tokenizer", f"--data={corpus}", f"--max_length={MAX_LENGTH}"]
         done = harness.run([*harness.FMLAUNCH, "prepare", "--json", *flags])
         return json.loads(done.out)["sources"][0]["tokens"] / done.seconds / 1e6
 
@@ -67,13 +74,77 @@ def run(options):
         ours=lambda: prepare("mixed.jsonl"),
         default=lambda: peer(0),
         parallel=lambda: peer(len(os.sched_getaffinity(0))),
-        few=lambda: prepare(f"{FEW_TURNS}.jsonl", 2**18),
-        many=lambda: prepare(f"{MANY_TURNS}.jsonl", 2**18),
     )
     unit = "million tokens/s"
     report("The whole of `prepare`, against SFTTrainer's preparation", runs["ours"], runs["default"], unit, at_least=1)
     report("The same, with a process per core for SFTTrainer", runs["ours"], runs["parallel"], unit, at_least=1)
-    report(f"Chats of {MANY_TURNS} turns, against {FEW_TURNS}", runs["many"], runs["few"], unit, at_least=0.9)
+
+
+def time_by_turns(options):
+    """CPU time of the preparation alone, since starting the command takes longer than some of these files."""
+    from benchmarks import harness
+    from benchmarks.harness import in_turn, report, spread
+    from launcher.config.job import JobPaths, TrainJob
+    from launcher.data.config import DataConfig
+    from launcher.data.prepare import prepare_data
+    from launcher.data.tokenizers.base import load_tokenizer
+
+    text = harness.standard_library_text(4_000_000)
+    write_tokenizer(text)
+    write_chats("few.jsonl", text, [FEW_TURNS] * 10 * LONG_CHATS)
+    write_chats("many.jsonl", text, [MANY_TURNS] * LONG_CHATS)
+
+    def prepare(corpus, tokenizer, max_length):
+        """Seconds, and the tokens in the rows."""
+        shutil.rmtree("cache", ignore_errors=True)
+        job = TrainJob.from_values({"data": corpus, "max_length": max_length}, JobPaths(cache_dir="cache"))
+        began = time.process_time()
+        data = prepare_data(DataConfig.of(job), tokenizer)
+        return time.process_time() - began, data.train.streams[0].rows.tokens
+
+    def rounds(name, max_length):
+        tokenizer = load_tokenizer("chat-tokenizer", chat_template=str(template(name)))
+        sides = {side: functools.partial(prepare, f"{side}.jsonl", tokenizer, max_length) for side in ("few", "many")}
+        sides["few"]()  # It compiles and probes the template.
+        return in_turn(options.repeats, **sides)
+
+    # The last number is the share of the rate to reach. Where a row holds little of 500 turns, reading them costs most.
+    for name, max_length, target in (
+        ("qwen2_5", 2**18, 0.9),
+        ("qwen2_5", MAX_LENGTH, None),
+        ("qwen3", 4 * MAX_LENGTH, 0.9),
+        ("qwen3", MAX_LENGTH, None),
+    ):
+        runs = rounds(name, max_length)
+        many, few = ([tokens / seconds / 1e6 for seconds, tokens in runs[side]] for side in ("many", "few"))
+        title = f"{name} in rows of {max_length:,}: {MANY_TURNS} turns, against {FEW_TURNS}"
+        if target:
+            report(title, many, few, "million trained tokens per CPU second", at_least=target)
+        else:
+            print(f"{title}: {spread([one / other for one, other in zip(many, few, strict=True)], 3)}")
+        each = [1000 * seconds / LONG_CHATS for seconds, _ in runs["many"]]
+        print(f"  {spread(each, 0)} ms for a long one, and {runs['many'][0][1] // LONG_CHATS:,} tokens are trained")
+
+
+def peak_memory(options):
+    """With the tokenizer as a file: transformers' own would load torch, beside which any growth looks small."""
+    from benchmarks import harness
+    from benchmarks.harness import in_turn, report
+
+    text = harness.standard_library_text(4_000_000)
+    write_tokenizer(text)
+    shutil.copy("chat-tokenizer/tokenizer.json", "alone.json")
+    for side, count in ("small", CHATS_FOR_MEMORY), ("large", 4 * CHATS_FOR_MEMORY):
+        write_chats(f"{side}.jsonl", text, [1 + number % 4 if number % 1000 else MANY_TURNS for number in range(count)])
+
+    def peak(corpus):
+        shutil.rmtree("data", ignore_errors=True)
+        flags = ["--config=8b", "--tokenizer_path=alone.json", f"--data={corpus}", f"--max_length={MAX_LENGTH}"]
+        command = [*harness.MEASURED, *harness.FMLAUNCH, "prepare", *flags, f"--chat_template={template('qwen3')}"]
+        return harness.peak_bytes(harness.run(command)) / 2**20
+
+    runs = in_turn(options.repeats, small=lambda: peak("small.jsonl"), large=lambda: peak("large.jsonl"))
+    report("Peak memory of a process, at four times the chats", runs["large"], runs["small"], "MiB", at_most=1.2)
 
 
 def prepared_by_trl(processes):

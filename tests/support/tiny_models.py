@@ -4,7 +4,13 @@ import dataclasses
 import inspect
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForTextToWaveform,
+    PreTrainedConfig,
+)
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -63,6 +69,7 @@ SWITCHED_ON = {
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
 SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
+ASSISTANTS_TEXT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": LAYERS}
 SPECIAL = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "cohere_compass_text": {
@@ -83,6 +90,7 @@ SPECIAL = {
     },
     "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32, "downsample_hidden_size": 8},
     "dots3_note_vision_encoder": {"adapter_in_dim": 32, "adapter_out_dim": 32},
+    "encodec": {"num_filters": 4, "codebook_size": 16, "codebook_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 299, "<|extra_200|>": 298}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 16, "num_res_blocks": 1},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
@@ -121,7 +129,11 @@ NOISE = {"dory": 0.01}
 
 
 def tiny_config(model_type, **changes):
-    return _shrunk(CONFIG_MAPPING[model_type], **changes)
+    config_class = CONFIG_MAPPING[model_type]
+    if model_type == "gemma4_assistant":  # Its defaults fail its own checks.
+        text = tiny_config("gemma4_text", **ASSISTANTS_TEXT)
+        return config_class(text_config=text.to_dict(), backbone_hidden_size=32, **changes)
+    return _shrunk(config_class, **changes)
 
 
 def _shrunk(config_class, default=None, **changes):
@@ -165,6 +177,8 @@ def tiny_model(model_type, seed=0, **changes):
     # A model that sees images too is published whole, also where AutoModelForCausalLM takes only its text part.
     is_wrapper = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and "text_config" in config.sub_configs
     factory = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    if "audio_encoder" in config.sub_configs:  # MusicGen, which AutoModelForCausalLM cannot build from its config.
+        factory = AutoModelForTextToWaveform
     with torch.device("meta"):
         parameters = factory.from_config(config).num_parameters()
     assert parameters < MOST_PARAMETERS, f"{parameters:,} parameters are not tiny"
