@@ -18,6 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Two test processes share two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(fork_server.YOUNG_OBJECTS)
 
 OF_A_JOB = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "MASTER_", "WORLD_SIZE", "RANK", "JEEVES_", "OPTS", "FMLAUNCH_")
 
@@ -57,6 +58,12 @@ def pytest_configure(config):
 def quick_starts(monkeypatch):
     """torchrun and the trainer are forked, with their imports done."""
     monkeypatch.setenv("PYTHONPATH", str(fork_server.CLIENT_FOLDER), prepend=os.pathsep)
+
+
+@pytest.fixture
+def lean_starts(monkeypatch):
+    """torchrun is a real descendant, which gets its signals, but leaves out a part of torch that it does not use."""
+    monkeypatch.setenv("PYTHONPATH", str(fork_server.LEAN_FOLDER), prepend=os.pathsep)
 
 
 def pytest_collection_finish():

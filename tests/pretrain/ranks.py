@@ -22,6 +22,7 @@ from launcher.config.trainer_args import parse_trainer_args
 from launcher.pretrain.build import build_trainer
 from launcher.pretrain.entry import reporting_errors
 from tests.support.files import ROOT
+from tests.support.fork_server import LEAN_FOLDER
 from tests.support.training import entry_args, losses
 
 LIMIT_S = 240
@@ -66,7 +67,8 @@ class _RankGroup:
     def __init__(self, ranks):
         forking = multiprocessing.get_context("forkserver")
         forking.set_forkserver_preload(PRELOADED)
-        with patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path]), TRANSFORMERS_VERBOSITY="error"):
+        path = os.pathsep.join([str(LEAN_FOLDER), str(ROOT), *sys.path])
+        with patch.dict(os.environ, PYTHONPATH=path, TRANSFORMERS_VERBOSITY="error"):
             multiprocessing.forkserver.ensure_running()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

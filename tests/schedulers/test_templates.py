@@ -45,6 +45,7 @@ def text_of(pieces):
 @pytest.fixture
 def programs(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(tmp_path))  # PBS and Grid Engine start login shells, and a profile may be slow.
     write("nodes", "127.0.0.1\nlocalhost\n")
 
     def install(**bodies):

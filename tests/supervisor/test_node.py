@@ -16,6 +16,8 @@ from tests.support.files import read_lines, write
 from tests.support.processes import fmlaunch, processes_of, started, wait_for
 from tests.support.scripts import are_ready, lives, logs, script
 
+pytestmark = pytest.mark.usefixtures("lean_starts")
+
 STUBBORN_CHILD = "subprocess.Popen(['sh', '-c', 'trap \"\" TERM; sleep 100'], start_new_session=True)\n"
 
 

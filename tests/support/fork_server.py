@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 import psutil
@@ -31,8 +32,16 @@ PRELOADED = [
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.generation.utils",
+    "transformers.trainer",
+    "launcher.pretrain.entry",
+    "launcher.pretrain.build",
+    "launcher.pretrain.tools.main",
+    "chardet",
 ]
 CLIENT_FOLDER = Path(__file__).with_name("forking")
+LEAN_FOLDER = Path(__file__).with_name("lean")
+# Between two collections. With Python's 700, collecting is a fifth of an import.
+YOUNG_OBJECTS = 200_000
 
 
 @contextlib.contextmanager
@@ -62,7 +71,10 @@ def serve(listener):
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False  # Each fork would unregister all of torch's operators as it ends.
     gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while os.fork():
