@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
+from launcher.config.fields import by_any_name
 from launcher.config.keys import likely_typo_of
 from launcher.config.layers import Flags
 from launcher.config.settings import SPECS
@@ -19,12 +20,16 @@ WHERE = "keyword argument"
 def as_flags(settings: Mapping[str, object], lists_are_swept: bool = False) -> Flags:
     """None unsets a setting that may be unset, such as `epochs`, and leaves any other to the configs."""
     flags: dict[str, object] = {}
-    for key, given in settings.items():
-        if key not in SPECS:
-            near = likely_typo_of(key, SPECS)
+    specs = by_any_name(SPECS)
+    for name, given in settings.items():
+        if name not in specs:
+            near = likely_typo_of(name, SPECS)
             hint = f"Did you mean {near}?" if near else "Arguments for your own script go in extra_args."
-            raise InputError(f"There is no setting {key}.", hint)
-        spec = SPECS[key]
+            raise InputError(f"There is no setting {name}.", hint)
+        spec = specs[name]
+        key = spec.key
+        if key != name and key in settings:
+            raise InputError(f"{name} and {key} are one setting.", "Give one of them.")
         if given is None:
             if spec.default is None:
                 flags[key] = None

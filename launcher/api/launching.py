@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.api.elsewhere import call_in_directory
 from launcher.api.planning import plan_launch, scheduler_of, unchecked_plan
-from launcher.api.preview import preview_data
+from launcher.api.preview import preview_data, preview_model
 from launcher.api.records import recorded_launch
 from launcher.api.snapshots import with_snapshot
 from launcher.config.layers import Flags
@@ -70,6 +70,7 @@ def admit(plan: LaunchPlan, is_watched: bool = False) -> bool:
     _refuse_if_active(plan)
     if not plan.is_finished:
         enforce_checks(plan)
+        preview_model(plan, is_watched)
         preview_data(plan, is_watched)
         scheduler_of(plan).check_all([plan])
         return True

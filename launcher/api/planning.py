@@ -20,6 +20,8 @@ from launcher.launch.warnings import likely_slips
 from launcher.runs.record import Code, DryRun
 from launcher.schedulers.base import Scheduler
 from launcher.schedulers.registry import scheduler_named
+from launcher.sizing.compatibility import check_kind_of_model
+from launcher.sizing.encoder_decoder import BART_FAMILIES, T5_FAMILIES
 from launcher.sizing.fit import workload_of
 from launcher.sizing.forecast import Assumptions, Forecast, forecast
 from launcher.sizing.shape import FAMILIES
@@ -55,7 +57,7 @@ def _with_checks_put_off(plan: LaunchPlan) -> LaunchPlan:
     if not plan.predecessor:
         return plan
     is_blind = awaits_model(plan.requested)
-    later = [problem for problem in plan.problems if problem.skippable and (is_blind or not problem.certain)]
+    later = [problem for problem in plan.problems if is_blind or not problem.certain]
     findings = Findings()
     # With no model, all that could be said would be about the default one.
     texts = [f"{plan.settings.describe('pretrained_model')} does not exist yet."] if is_blind else []
@@ -99,13 +101,14 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
     job, model = plan.job, model_of(plan)
     check_tensor_parallel(model.text_config, job.parallel.tp_size)
     dims = ParallelDims.of(job.parallel, plan.topology.world_size)
+    check_kind_of_model(job, model.config, model.is_encoder_decoder, dims.world_size)
     work = workload_of(model, job, dims, batch_layout(job.batch, dims), gpu)
     for text in (*requested.warnings, *likely_slips(requested), *model.warnings):
         logger.warning(text)
     if not model.config:
         raise UnknownShape(f"Cannot judge {model.name}: its config is not here.", "Pass --model_config FILE.")
     if not work:
-        hint = f"Known: FM9G configs, {', '.join(FAMILIES)}."
+        hint = f"Known: FM9G configs, {', '.join([*FAMILIES, *T5_FAMILIES, *BART_FAMILIES])}."
         raise UnknownShape(f"Cannot judge this {model.config['model_type']} model.", hint)
     return forecast(work, job.batch, job.checkpoint, gpu, plan.topology.nnodes, assumed)
 

@@ -1,4 +1,4 @@
-"""Looking at a launch's data beforehand, so that no job waits in a queue only to fail on its first record."""
+"""Looking at a launch's data and adapter beforehand, so that no job waits in a queue only to fail at its start."""
 
 import json
 import logging
@@ -7,14 +7,17 @@ import subprocess
 import sys
 
 from launcher.config.model import load_model_spec
+from launcher.config.model_folder import ADAPTER_CONFIG_NAME, local_file
 from launcher.errors import InputError
 from launcher.launch.plan import LaunchPlan
-from launcher.runs.tool_calls import Preview, PreviewRequest
+from launcher.runs.tool_calls import ModelPreviewRequest, Preview, PreviewRequest
+from launcher.sizing.fit import known_shape
+from launcher.storage import Record
 
 logger = logging.getLogger(__name__)
 
 # Without the first entry of the path, which is the working directory and could shadow a module.
-CHILD_CODE = "import sys; del sys.path[0]; from launcher.data.preview import main; main()"
+CHILD_CODE = "import sys; del sys.path[0]; from {module} import main; main()"
 TIMEOUT_S = 120
 
 
@@ -26,10 +29,7 @@ def preview_data(plan: LaunchPlan, is_watched: bool) -> None:
     """
     start = plan.start
     resumed = start.checkpoint if start and start.data_position else None
-    sees_files = plan.capabilities.shares_files or not plan.topology.is_remote
-    if not (plan.entry_point.is_bundled and plan.batch and sees_files) or plan.requested.entry.skip_checks:
-        return
-    if plan.is_unchecked or (is_watched and not resumed and not plan.predecessor):
+    if not (plan.batch and _is_worth_a_look(plan, is_watched)):
         return
     job = plan.job
     request = PreviewRequest(
@@ -39,7 +39,32 @@ def preview_data(plan: LaunchPlan, is_watched: bool) -> None:
         rows_per_step=plan.batch.global_batch_size,
         resumed=str(resumed.path) if resumed else "",
     )
-    preview = _ask(request)
+    _tell(_ask("launcher.data.preview", request, "The data"), is_watched)
+
+
+def preview_model(plan: LaunchPlan, is_watched: bool = False) -> None:
+    """The same, for what only torch can tell: an unknown family's layers, and whether an adapter fits its base."""
+    if not (plan.start and _is_worth_a_look(plan, is_watched)):
+        return
+    job, start = plan.job, plan.start
+    if start.checkpoint:
+        has_adapter = start.checkpoint.manifest.adapter is not None
+    else:
+        is_second_point = job.model.pretrained_model not in ("", start.weights)  # Which may be FM9G's adapter.
+        has_adapter = bool(local_file(start.weights, ADAPTER_CONFIG_NAME) or (job.lora.lora_r and is_second_point))
+    if has_adapter or (job.lora.lora_r and not known_shape(load_model_spec(job.model.config_path), job.batch)):
+        request = ModelPreviewRequest(settings=job.to_values(), checkpoints=job.paths.save)
+        _tell(_ask("launcher.pretrain.preview", request, "The model"), is_watched)
+
+
+def _is_worth_a_look(plan: LaunchPlan, is_watched: bool) -> bool:
+    sees_files = plan.capabilities.shares_files or not plan.topology.is_remote
+    if not (plan.entry_point.is_bundled and sees_files) or plan.skips_checks or plan.is_unchecked:
+        return False
+    return not is_watched or bool(plan.predecessor or (plan.start and plan.start.data_position))
+
+
+def _tell(preview: Preview, is_watched: bool) -> None:
     if preview.refusal:
         raise InputError(preview.refusal, preview.hint)
     if not is_watched:
@@ -47,11 +72,11 @@ def preview_data(plan: LaunchPlan, is_watched: bool) -> None:
             logger.warning(warning)
 
 
-def _ask(request: PreviewRequest) -> Preview:
+def _ask(module: str, request: Record, subject: str) -> Preview:
     """A look that fails is no reason to keep a job from its nodes."""
     try:
         done = subprocess.run(
-            [sys.executable, "-c", CHILD_CODE],
+            [sys.executable, "-c", CHILD_CODE.format(module=module)],
             input=json.dumps(request.to_json()),
             capture_output=True,
             text=True,
@@ -60,8 +85,8 @@ def _ask(request: PreviewRequest) -> Preview:
             env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         )
     except subprocess.TimeoutExpired:
-        return Preview(warnings=[f"The data was not looked at, since that took over {TIMEOUT_S} s."])
+        return Preview(warnings=[f"{subject} was not looked at, since that took over {TIMEOUT_S} s."])
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        return Preview(warnings=[f"The data could not be looked at: {reason}"])
+        return Preview(warnings=[f"{subject} could not be looked at: {reason}"])
     return Preview.model_validate(json.loads(done.stdout.splitlines()[-1]))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launcher.api.planning import plan_launch, scheduler_of
+from launcher.api.preview import preview_model
 from launcher.api.snapshots import with_snapshots
 from launcher.config.layers import Flags, resolve
 from launcher.config.settings import SPECS, Settings
@@ -92,6 +93,9 @@ def plan_sweep(flags: Flags, extra_args: Sequence[str], max_runs: int, dry_run: 
     observed = observe_runs([plan.paths for plan in plans.values()])
     members = [SweepMember(plans[run.paths.run_id], varied[run.paths.run_id], run.state) for run in observed]
     _enforce_checks(members, dry_run)
+    if not dry_run:
+        for plan in {(plan.job.model, plan.job.lora): plan for plan in plans.values()}.values():
+            preview_model(plan)
     return PlannedSweep(name, members)
 
 

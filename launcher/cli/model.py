@@ -89,7 +89,12 @@ def _exiting_as_the_tool_did() -> Iterator[None]:
 
 @click.command("export", cls=Command)
 @of_a_checkpoint
-@click.option("--format", type=click.Choice(["hf", "fm9g"]), default="hf", help="Hugging Face, or the old .pt. [hf]")
+@click.option(
+    "--format",
+    type=click.Choice(["hf", "fm9g", "peft"]),
+    default="hf",
+    help="Hugging Face, the old .pt, or a LoRA's adapter alone. [hf]",
+)
 @click.option("--output", metavar="FOLDER", help="[export-STEP, beside the checkpoint]")
 @click.option("--precision", type=click.Choice(["fp32", "bf16", "fp16"]), help="[the one that it was trained in]")
 def export_command(

@@ -21,7 +21,7 @@ from launcher.storage import Record
 CONFIG_FOLDERS = {"config": locate.TRAIN, "model_config": locate.MODEL, "dataset_config": locate.DATASET}
 METAVARS: dict[type | None, str] = {bool: "[BOOL]", int: "N", float: "X"}
 # A second of these would silently replace the first, where the user means both.
-SOURCE_KEYS = ("data", "eval_data")
+LIST_KEYS = ("data", "eval_data", "lora_layer", "lora_target")
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -57,9 +57,9 @@ class SettingsCommand(Command):
 
     def _check_flags(self, words: list[str]) -> None:
         """For the slips that click would let pass, or word badly."""
-        for name in SOURCE_KEYS:
+        for name in LIST_KEYS:
             if [_key_of(word) for word in words].count(name) > 1:
-                raise InputError(f"--{name} is given twice.", f"For several sources, write --{name} A,B.")
+                raise InputError(f"--{name} is given twice.", f"For several, write --{name} A,B.")
         options = {
             canonical_key(name[2:]): param
             for param in self.params
@@ -125,7 +125,7 @@ def _option(spec: FieldSpec) -> click.Option:
             return [CompletionItem(incomplete, type="file")]
         return matches
 
-    names = [f"--{spec.key}"]
+    names = [f"--{name}" for name in (spec.key, spec.alias) if name]
     if spec.kind is bool:
         return click.Option(names, is_flag=False, flag_value="True", help=spec.help, shell_complete=complete)
     return click.Option(names, multiple=spec.is_list, help=spec.help, shell_complete=complete)

@@ -50,7 +50,8 @@ def _verdict(forecast: Forecast) -> str:
         verdict = "fits, narrowly"
     else:
         verdict = "fits"
-    return f"{forecast.parameters:,} parameters in {forecast.precision} on {gpu.count} x {gpu.name}: {verdict}"
+    trained = f" ({forecast.trained_parameters:,} trained)" * (forecast.trained_parameters != forecast.parameters)
+    return f"{forecast.parameters:,} parameters{trained} in {forecast.precision} on {gpu.count} x {gpu.name}: {verdict}"
 
 
 def _memory(forecast: Forecast) -> str:

@@ -39,6 +39,7 @@ class SettingsGroup(BaseModel):
 
 class _Declaration(TypedDict, total=False):
     key: str
+    alias: str
     wrapper_flag: str | None
     inert: str
     added: bool
@@ -49,6 +50,7 @@ def setting(
     help: str,
     *,
     key: str = "",
+    alias: str = "",
     wrapper_flag: str | None = None,
     inert: str = "",
     added: bool = False,
@@ -57,12 +59,13 @@ def setting(
     """Declare a field of a group. `bounds` are pydantic's ge, gt, le and lt.
 
     key: its name in flags and files, where that is not the field's.
+    alias: another trainer's name for it, which flags and files may use too.
     wrapper_flag: marks a key of the old wrapper, and is its flag there; "" if it had none of its own.
     inert: why the bundled entry point cannot act on it.
     added: it came after the first release. A config may then already use its name, or a similar one, for
         something else, so such a key is passed over with a warning where it would otherwise be an error.
     """
-    declaration = _Declaration(key=key, wrapper_flag=wrapper_flag, inert=inert, added=added)
+    declaration = _Declaration(key=key, alias=alias, wrapper_flag=wrapper_flag, inert=inert, added=added)
     options: dict[str, Any] = {"description": help, "json_schema_extra": declaration, **bounds}
     return Field(default, **options)
 
@@ -72,6 +75,7 @@ class FieldSpec:
     """What a declaration says, in the form that help texts and parsers need."""
 
     key: str
+    alias: str
     field: FieldInfo
     kind: type | None
     """bool, int, float or str; None if only the `words` are allowed."""
@@ -103,6 +107,11 @@ def specs_of(*groups: type[SettingsGroup]) -> dict[str, FieldSpec]:
     """By key, in the order of declaration."""
     specs = (_spec(group, name, field) for group in groups for name, field in group.model_fields.items())
     return {spec.key: spec for spec in specs}
+
+
+def by_any_name(specs: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
+    """By key, and by alias too."""
+    return {**specs, **{spec.alias: spec for spec in specs.values() if spec.alias}}
 
 
 def _declaration(field: FieldInfo) -> _Declaration:
@@ -137,6 +146,7 @@ def _spec(group: type[SettingsGroup], name: str, field: FieldInfo) -> FieldSpec:
     wrapper_flag = declaration.get("wrapper_flag")
     return FieldSpec(
         key=key,
+        alias=declaration.get("alias", ""),
         field=field,
         kind=kind,
         is_list=origin is tuple,

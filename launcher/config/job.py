@@ -11,6 +11,7 @@ from launcher.config.training import (
     EvalSettings,
     LegacySettings,
     LoggingSettings,
+    LoraSettings,
     ModelSettings,
     OptimizerSettings,
     ParallelSettings,
@@ -46,6 +47,7 @@ class TrainJob:
 
     seed: int
     model: ModelSettings
+    lora: LoraSettings
     data: DataSettings
     batch: BatchSettings
     schedule: ScheduleSettings
@@ -63,6 +65,7 @@ class TrainJob:
         return cls(
             seed=SeedSettings.from_values(values).seed,
             model=ModelSettings.from_values(values),
+            lora=LoraSettings.from_values(values),
             data=DataSettings.from_values(values),
             batch=BatchSettings.from_values(values),
             schedule=ScheduleSettings.from_values(values),
@@ -80,6 +83,7 @@ class TrainJob:
         values: dict[str, SettingValue] = {"seed": self.seed}
         for group in (
             self.model,
+            self.lora,
             self.data,
             self.batch,
             self.schedule,

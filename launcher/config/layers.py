@@ -8,6 +8,7 @@ from launcher.config.keys import canonical_key, is_comment, likely_typo_of, matc
 from launcher.config.launching import is_module_name
 from launcher.config.locate import SITE_DEFAULTS, TRAIN, configs_named, find_config, is_yaml, missing_config
 from launcher.config.loose_json import LocatedObject
+from launcher.config.lora import FM9G_DEFAULTS
 from launcher.config.model import brings_own_config
 from launcher.config.reader import read_config, read_section
 from launcher.config.settings import SPECS, Layer, Origin, Settings, SourcedValue
@@ -36,8 +37,8 @@ COMPATIBLE = {"global_batch_size"}
 class _TrainConfig:
     given: dict[str, SourcedValue] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    finetune_at: str = ""
-    """The file and line of its `finetune` section, if it has one."""
+    finetune: LocatedObject | None = None
+    """The section that FM9G's LoRA wrapper reads on top of `pretrain`. It is read only if it applies."""
 
 
 def resolve(flags: Flags, extra_args: Sequence[str] = ()) -> Settings:
@@ -52,9 +53,10 @@ def resolve(flags: Flags, extra_args: Sequence[str] = ()) -> Settings:
         extra_args=tuple(extra_args),
         warnings=(*site.warnings, *file.warnings),
     )
-    finetune_at = file.finetune_at or site.finetune_at
-    if finetune_at:
-        settings = _without_lora(settings, finetune_at)
+    if file.finetune:
+        settings = _with_finetune_section(settings, file.finetune, Layer.FILE)
+    elif site.finetune:
+        settings = _with_finetune_section(settings, site.finetune, Layer.SITE)
     settings = _settle_rivals(_without_foreign_module(settings))
     refuse_urls(settings, settings.given)
     return settings
@@ -156,7 +158,7 @@ def _read_train_config(path: Path, layer: Layer) -> _TrainConfig:
     example = YAML_EXAMPLE if is_yaml(path) else JSON_EXAMPLE
     if not isinstance(content, LocatedObject):
         raise InputError(f"{path} is not a train config.", example)
-    sections, unknown, finetune_at = [], [], ""
+    sections, unknown, finetune = [], [], None
     for written, body in content.items():
         name, where = match_key(written, SECTIONS), content.where(written)
         if name is None:
@@ -166,7 +168,9 @@ def _read_train_config(path: Path, layer: Layer) -> _TrainConfig:
             if not is_comment(written):
                 unknown.append(f"{where}: unknown section {shorten(written)} is ignored.")
         elif name == "finetune":
-            finetune_at = where if body else ""
+            finetune = body if isinstance(body, LocatedObject) else None
+            if body and not finetune:
+                unknown.append(f"{where}: finetune is ignored, since it is no object.")
         elif isinstance(body, LocatedObject):
             sections.append(body)
         elif body is not None:
@@ -175,7 +179,7 @@ def _read_train_config(path: Path, layer: Layer) -> _TrainConfig:
         raise InputError(f'{path} has no "pretrain" section.', example)
     section = read_section(SPECS, *sections)
     given = {key: SourcedValue(value, Origin.FILE, section.where[key], layer) for key, value in section.values.items()}
-    return _TrainConfig(given, [*warnings, *unknown, *section.warnings], finetune_at)
+    return _TrainConfig(given, [*warnings, *unknown, *section.warnings], finetune)
 
 
 def _refuse_misplaced_key(written: str, where: str, example: str) -> None:
@@ -187,12 +191,15 @@ def _refuse_misplaced_key(written: str, where: str, example: str) -> None:
         raise InputError(f'{where}: {written} stands outside "pretrain".', example)
 
 
-def _without_lora(settings: Settings, where: str) -> Settings:
-    settings = replace(settings, warnings=(*settings.warnings, f"{where}: the finetune section (LoRA) is ignored."))
+def _with_finetune_section(settings: Settings, content: LocatedObject, layer: Layer) -> Settings:
+    """It turns LoRA on, and what it leaves out is as in the old wrapper."""
+    where = content.where()
     if not settings.bundled:
-        return settings
-    refusal = InputError(
-        f"{where} asks for LoRA, but the bundled entry point would train all weights at that rate.",
-        "Remove the finetune section and set lr for full training, or name your own script with --entry.",
-    )
-    return replace(settings, refusals=(refusal,))
+        return replace(settings, warnings=(*settings.warnings, f"{where}: the finetune section (LoRA) is ignored."))
+    # No release has trained with such a section, so a bad value in it need not be passed over.
+    section = read_section({key: replace(spec, added=False) for key, spec in SPECS.items()}, content)
+    defaults = {key: SourcedValue(value, Origin.FILE, where, layer) for key, value in FM9G_DEFAULTS.items()}
+    own = {key: SourcedValue(value, Origin.FILE, section.where[key], layer) for key, value in section.values.items()}
+    higher = {key: one for key, one in settings.given.items() if one.layer > layer}
+    given = {**defaults, **settings.given, **own, **higher}
+    return replace(settings, given=given, warnings=(*settings.warnings, *section.warnings))

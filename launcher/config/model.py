@@ -19,7 +19,11 @@ from launcher.config.training import Precision
 from launcher.errors import InputError
 from launcher.storage import JsonObject
 
-CAUSAL_ONLY = "The bundled entry point trains causal language models. For others, run your script with --entry."
+OTHER_MODELS = (
+    "The bundled entry point trains causal language models and encoder-decoders of text. "
+    "For others, run your script with --entry."
+)
+USUALLY_ENCODER_DECODERS = ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m2m_100")
 UNQUANTISED_ONLY = "Use its unquantised version."
 PRECISIONS: dict[str, Precision] = {
     "float32": "fp32",
@@ -47,6 +51,12 @@ SHAPE_KEYS = (
     "n_layer",
     "n_head",
     "n_positions",
+    # T5's and BART's.
+    "d_model",
+    "num_layers",
+    "num_decoder_layers",
+    "encoder_layers",
+    "decoder_layers",
 )
 
 
@@ -68,6 +78,10 @@ class ModelSpec:
         return self.text_config.get("vocab_size")
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder", self.config.get("model_type") in USUALLY_ENCODER_DECODERS))
+
+    @property
     def gpu_precision(self) -> Precision:
         """The one that its config names, or else bf16."""
         named = self.fm9g.dtype if self.fm9g else self.config.get("dtype") or self.config.get("torch_dtype")
@@ -86,8 +100,6 @@ def load_model_spec(name: str) -> ModelSpec:
     if os.path.islink(path):
         check_is_downloaded(path)
     spec = replace(_read_model_config(path), name=name)
-    if spec.config.get("is_encoder_decoder", spec.config.get("model_type") in ("t5", "mt5", "bart")):
-        raise InputError(f"{name} is an encoder-decoder model.", CAUSAL_ONLY)
     model_type = spec.config["model_type"]
     if model_type in UNTRAINABLE:
         raise InputError(f"{name} is a {model_type}: {UNTRAINABLE[model_type]}.", "Run your own script with --entry.")

@@ -63,11 +63,15 @@ def adapter_base(model: str) -> str | None:
     return base
 
 
-def check_has_peft(adapter: str) -> None:
+def base_to_adapt(weights: str, pretrained_model: str) -> str | None:
+    """As `adapter_base`, but a whole model that pretrained_model names takes the place of the adapter's own."""
+    is_named = pretrained_model and not local_file(pretrained_model, ADAPTER_CONFIG_NAME)
+    return pretrained_model if is_named and local_file(weights, ADAPTER_CONFIG_NAME) else adapter_base(weights)
+
+
+def check_has_peft(purpose: str) -> None:
     if not importlib.util.find_spec("peft"):
-        raise InputError(
-            f"{adapter} is an adapter, and opening one needs peft.", "Install the lora extra: pip install peft"
-        )
+        raise InputError(f"{purpose} needs peft.", "Install the lora extra: pip install peft")
 
 
 def tokenizer_home(model: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.config.encodings import describe_guess, detect_content
-from launcher.config.fields import FieldSpec, SettingValue
+from launcher.config.fields import FieldSpec, SettingValue, by_any_name
 from launcher.config.keys import is_comment, likely_typo_of, match_key
 from launcher.config.locate import DATASET, MODEL, TRAIN, configs_named, is_yaml
 from launcher.config.loose_json import LocatedObject, parse_loose_json
@@ -78,6 +78,7 @@ class Section:
 def read_section(specs: Mapping[str, FieldSpec], *objects: LocatedObject, extras: Collection[str] = ()) -> Section:
     """Raises all of its problems at once. `extras` are keys that real files carry and nothing reads."""
     section, problems = Section(), []
+    specs = by_any_name(specs)
     known = [*specs, *extras]
     for content in objects:
         for written, raw in content.items():

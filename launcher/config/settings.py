@@ -79,8 +79,6 @@ class Settings:
     extra_args: tuple[str, ...] = ()
     """The words after `--`, for the entry point."""
     warnings: tuple[str, ...] = ()
-    refusals: tuple[InputError, ...] = ()
-    """What a dry run may show, but a launch must not do."""
 
     def __getitem__(self, key: str) -> SourcedValue:
         return self.derived.get(key) or self.given.get(key) or SourcedValue(SPECS[key].default, Origin.DEFAULT)

@@ -50,6 +50,30 @@ class ModelSettings(TrainerGroup):
     )
 
 
+class LoraSettings(TrainerGroup):
+    heading = "LoRA"
+
+    lora_r: int | None = setting(
+        None,
+        "Train LoRA adapters of this rank, and freeze the rest. Also `lora_rank`.",
+        alias="lora_rank",
+        added=True,
+        ge=1,
+        le=2**14,
+    )
+    lora_alpha: float | None = setting(
+        None, "An adapter's output is scaled by lora_alpha / lora_r. Default: twice lora_r.", added=True, gt=0
+    )
+    lora_dropout: float = setting(0, "Dropout on each adapter's input.", added=True, ge=0, lt=1)
+    lora_layer: str = setting(
+        "",
+        "Names of the linear layers to adapt, with commas; `embedding` and `head` are trained whole. "
+        "Default: `all` in the blocks. Also `lora_target`.",
+        alias="lora_target",
+        added=True,
+    )
+
+
 class DataSettings(TrainerGroup):
     heading = "Data"
 
@@ -100,6 +124,17 @@ class BatchSettings(TrainerGroup):
         "Stop at train_iters. On for the bundled entry point, unless you set it.",
         wrapper_flag="--stop_when_end",
     )
+    max_target_length: int | None = setting(
+        None,
+        "Tokens of an encoder-decoder's target; max_length is then the source's. Default: max_length.",
+        added=True,
+        ge=2,
+        le=2**24,
+    )
+
+    @property
+    def target_length(self) -> int:
+        return self.max_target_length or self.max_length
 
 
 class ScheduleSettings(TrainerGroup):
@@ -285,6 +320,7 @@ class LegacySettings(TrainerGroup):
 JOB_GROUPS = (
     SeedSettings,
     ModelSettings,
+    LoraSettings,
     DataSettings,
     BatchSettings,
     ScheduleSettings,

@@ -14,7 +14,7 @@ NUMBER = r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?"
 # Counts end up in int64 tensors and index arithmetic.
 LARGEST = 10**15
 # These hold several names with commas between them, which a file or a program may give as a list.
-TAKE_NAMES = ("data", "eval_data", "hosts")
+TAKE_NAMES = ("data", "eval_data", "hosts", "lora_layer")
 
 
 def parse_value(spec: FieldSpec, raw: object, where: str) -> SettingValue:

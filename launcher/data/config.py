@@ -20,12 +20,18 @@ class DataConfig:
     resumed: CheckpointManifest | None = None
     """The checkpoint whose position in the data the run is to keep."""
     restart_data: bool = False
+    target_length: int | None = None
+    """For an encoder-decoder, whose rows are a pair each; `max_length` is then the source's."""
 
     @classmethod
     def of(
-        cls, job: TrainJob, vocabulary: int | None = None, resumed: CheckpointManifest | None = None
+        cls,
+        job: TrainJob,
+        vocabulary: int | None = None,
+        resumed: CheckpointManifest | None = None,
+        is_encoder_decoder: bool = False,
     ) -> "DataConfig":
-        return cls(
+        config = cls(
             data=job.data,
             evaluation=job.evaluation,
             max_length=job.batch.max_length,
@@ -36,6 +42,8 @@ class DataConfig:
             resumed=resumed,
             restart_data=job.checkpoint.restart_data,
         )
+        # The trainer packs the pairs of each micro-batch.
+        return replace(config.unpacked(), target_length=job.batch.target_length) if is_encoder_decoder else config
 
     def unpacked(self) -> "DataConfig":
         """The same, with a row for each document."""

@@ -12,6 +12,7 @@ from launcher.data.chat.examples import ChatExample
 from launcher.data.chat.format import chat_format
 from launcher.data.chat.layout import Layout, lay_out
 from launcher.data.chat.reach import is_long
+from launcher.data.pairs import pair_documents
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.conversations import Conversation
 from launcher.data.sources.examples import Example, PromptAndAnswer
@@ -42,8 +43,8 @@ class ChatDraft:
     """Only with a conversation's first example."""
 
 
-Draft = Document | ChatDraft
-"""What is yet to be encoded."""
+Draft = Document | ChatDraft | PromptAndAnswer
+"""What is yet to be encoded. The last is an encoder-decoder's pair."""
 
 
 @dataclass
@@ -78,11 +79,16 @@ def drafts_of(example: Example, tokenizer: Tokenizer, loss_on_all: bool, reach: 
 
 def size_of(draft: Draft) -> int:
     """In characters, or ids."""
+    if isinstance(draft, PromptAndAnswer):
+        return len(draft.prompt) + len(draft.answer)
     return len(draft.example.text) if isinstance(draft, ChatDraft) else sum(len(content) for content, _ in draft)
 
 
 def encode_drafts(drafts: list[Draft], tokenizer: Tokenizer, loss_on_all: bool) -> Encoded:
-    documents = [draft for draft in drafts if not isinstance(draft, ChatDraft)]
+    documents = [draft for draft in drafts if isinstance(draft, list)]
+    pairs = [draft for draft in drafts if isinstance(draft, PromptAndAnswer)]
+    if pairs:
+        documents += pair_documents(pairs, tokenizer)
     families = [NO_FAMILY] * len(documents)
     chats = [draft for draft in drafts if isinstance(draft, ChatDraft)]
     if chats:

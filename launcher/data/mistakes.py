@@ -20,7 +20,9 @@ def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
         rows = stream.rows
         answers = rows.summary.notes.get(RecordFate.OUT_OF_REACH, 0)
         lost = sum(count for fate, count in rows.summary.notes.items() if fate.is_for_length) - answers
-        if 2 * (lost + answers) > rows.summary.records + answers:
+        if data.target_length:
+            yield from _cut_pairs(rows, is_sample)
+        elif 2 * (lost + answers) > rows.summary.records + answers:
             further = f", and {answers:,} more answers are left out" if answers else ""
             yield (
                 f"{rows.name}: {lost:,} of {'the first ' * is_sample}{rows.summary.records:,} records are cut or "
@@ -31,6 +33,12 @@ def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
                 f"{rows.name}: only {share:.1%} of the tokens bear loss. If the answers are not meant to be so short, "
                 "check the columns in the first row of `fmlaunch prepare`; --stage pt puts loss on every token."
             )
+
+
+def _cut_pairs(rows: SourceRows, is_sample: bool) -> Iterator[str]:
+    for fate, count in rows.summary.notes.items():
+        if fate.is_for_length and 2 * count > rows.summary.records:
+            yield f"{rows.name}: {count:,} of {'the first ' * is_sample}{rows.summary.records:,} pairs: {fate}."
 
 
 def short_run_warnings(

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from launcher.config.dataset import named_sources, training_sources
 from launcher.config.job import JobPaths, TrainJob
+from launcher.config.model import load_model_spec
 from launcher.data.cache.requests import RowRequest, build_missing
 from launcher.data.config import DataConfig
 from launcher.data.first_rules import first_rows, is_cached
@@ -47,7 +48,9 @@ def preview(request: PreviewRequest) -> Preview:
         return Preview(warnings=[f"The data was not looked at. {error.message}"])
 
     checkpoint = read_checkpoint(Path(request.resumed)) if request.resumed else None
-    config = DataConfig.of(job, request.vocabulary, checkpoint.manifest if checkpoint else None)
+    # Loading a hub model's tokenizer has fetched its config.
+    is_encoder_decoder = load_model_spec(job.model.config_path).is_encoder_decoder
+    config = DataConfig.of(job, request.vocabulary, checkpoint.manifest if checkpoint else None, is_encoder_decoder)
     try:
         with tempfile.TemporaryDirectory(prefix="fmlaunch-preview-") as scratch:
             return Preview(warnings=_warnings(job, config, tokenizer, request.rows_per_step, scratch))

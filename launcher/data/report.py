@@ -54,20 +54,21 @@ def budget_rows(batch: BatchSettings, mixture: Mixture, rows_per_update: int) ->
 def data_report(batch: BatchSettings, data: RunData, tokenizer: Tokenizer, rows_per_update: int) -> DataReport:
     """What each source gives to a run whose steps take `rows_per_update` rows. It reads only the first row."""
     rows = budget_rows(batch, data.train, rows_per_update)
+    places = batch.max_length + (data.target_length or 0)
     evaluation = []
     if data.evaluation:
-        evaluation = _source_reports(data.evaluation, data.evaluation.length or 0, batch.max_length)
+        evaluation = _source_reports(data.evaluation, data.evaluation.length or 0, places)
     return DataReport(
         rows=rows,
         updates=-(-rows // rows_per_update),
-        sources=_source_reports(data.train, rows, batch.max_length),
+        sources=_source_reports(data.train, rows, places),
         evaluation=evaluation,
         first_row=marked_text(data.train.batch(0, 1), tokenizer),
         notes=data.notes,
     )
 
 
-def _source_reports(mixture: Mixture, rows: int, max_length: int) -> list[SourceReport]:
+def _source_reports(mixture: Mixture, rows: int, places_per_row: int) -> list[SourceReport]:
     sources = [stream.rows for stream in mixture.streams]
     epochs = [count / source.rows for count, source in zip(mixture.counts(rows), sources, strict=True)]
     total_tokens = sum(passes * source.tokens for passes, source in zip(epochs, sources, strict=True))
@@ -82,7 +83,7 @@ def _source_reports(mixture: Mixture, rows: int, max_length: int) -> list[Source
             errors=source.summary.errors,
             share=passes * source.tokens / total_tokens,
             epochs=passes,
-            fill=source.tokens / source.rows / max_length,
+            fill=source.tokens / source.rows / places_per_row,
         )
         for passes, source in zip(epochs, sources, strict=True)
     ]

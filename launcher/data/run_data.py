@@ -37,6 +37,8 @@ class RunData:
     keeps_position: bool = False
     """Whether the position of the checkpoint that is resumed is one in these rows."""
     warnings: tuple[str, ...] = ()
+    target_length: int | None = None
+    """For an encoder-decoder."""
 
     @property
     def row_indexes(self) -> list[Path]:
@@ -60,7 +62,13 @@ def open_rows(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer) -> R
     notes = wanted.notes + _encoding_warnings(wanted.requests) + held_out_notes
     if not tokenizer.chat_templates and any(stream.rows.summary.end_ids for stream in streams):
         notes.append("The tokenizer has no chat template, so chats read Human: and Assistant:; see --chat_template.")
-    return RunData(Mixture(streams, config.seed), held_out, _fingerprint(streams, config), notes)
+    return RunData(
+        Mixture(streams, config.seed),
+        held_out,
+        _fingerprint(streams, config),
+        notes,
+        target_length=config.target_length,
+    )
 
 
 @contextlib.contextmanager
@@ -94,7 +102,8 @@ def _fingerprint(streams: list[SourceStream], config: DataConfig) -> str:
         [stream.rows.summary.hash, stream.rows.rows, stream.rows.tokens, stream.weight / streams[0].weight]
         for stream in streams
     ]
-    return digest([sources, config.seed, config.max_length, config.data.packing])
+    target_length = [config.target_length] if config.target_length else []
+    return digest([sources, config.seed, config.max_length, config.data.packing, *target_length])
 
 
 def _source_rows(request: RowRequest) -> SourceRows:

@@ -13,10 +13,13 @@ from launcher.data.cache.keys import first_rules_key, token_key
 from launcher.data.cache.requests import RowRequest
 from launcher.data.cache.workers import OnProgress
 from launcher.data.config import DataConfig
-from launcher.data.sampling.pieces import CuttingRules
+from launcher.data.pairs import closing_tokens, pair_documents
+from launcher.data.sampling.pieces import CuttingRules, PairRules
+from launcher.data.sources.examples import PromptAndAnswer
 from launcher.data.sources.files import SourceFiles, check_source, find_files, left_out_notes
 from launcher.data.sources.left_out import some_of
 from launcher.data.tokenizers.base import Tokenizer
+from launcher.storage import digest
 
 # Evaluation rows are the same for every seed, so that runs can be compared.
 EVALUATION_SEED = 0
@@ -64,18 +67,21 @@ def under_first_keys(config: DataConfig, tokenizer: Tokenizer, files_of: FileFin
     """With the keys that version 1 of the data rules gave the shards."""
     sources, notes = training_sources(config.data)
     eval_data = config.evaluation.eval_data
+    pairs = PairRules(config.target_length, closing_tokens(tokenizer)) if config.target_length else None
     training, evaluation = [], []
     for source, files in zip(sources, files_of(sources), strict=True):
         notes += left_out_notes(source.name, files)
         share = 0 if files.evaluation or eval_data else config.evaluation.eval_share
-        training.append(_request(source, files.train, _training_layout(config, source, share), config, tokenizer))
+        training.append(
+            _request(source, files.train, _training_layout(config, source, share, pairs), config, tokenizer)
+        )
         if not eval_data and (files.evaluation or share):
-            layout = _evaluation_layout(config, source, share)
+            layout = _evaluation_layout(config, source, share, pairs)
             evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
     if eval_data:
         eval_sources, _ = named_sources(eval_data, "eval_data", config.data)
         for source, files in zip(eval_sources, files_of(eval_sources), strict=True):
-            layout = _evaluation_layout(config, source, held_out_share=0)
+            layout = _evaluation_layout(config, source, 0, pairs)
             evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
     return WantedRows(training, evaluation, [*notes, *_overlaps(training, evaluation)])
 
@@ -101,14 +107,22 @@ def _checked_files(sources: Sequence[DataSource]) -> list[SourceFiles]:
     return [find_files(source) for source in sources]
 
 
-def _training_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:
-    cutting = CuttingRules(config.max_length, config.seed, source.options.oversize_rule, source.options.do_compact)
+def _training_layout(
+    config: DataConfig, source: DataSource, held_out_share: float, pairs: PairRules | None
+) -> RowLayout:
+    cutting = CuttingRules(
+        config.max_length, config.seed, source.options.oversize_rule, source.options.do_compact, pairs
+    )
     return RowLayout(cutting, config.data.packing, held_out_share, num_samples=source.num_samples)
 
 
-def _evaluation_layout(config: DataConfig, source: DataSource, held_out_share: float) -> RowLayout:
+def _evaluation_layout(
+    config: DataConfig, source: DataSource, held_out_share: float, pairs: PairRules | None
+) -> RowLayout:
     """Of that share of the records; or, if it is 0, of all of them."""
-    cutting = CuttingRules(config.max_length, EVALUATION_SEED, source.options.oversize_rule, source.options.do_compact)
+    cutting = CuttingRules(
+        config.max_length, EVALUATION_SEED, source.options.oversize_rule, source.options.do_compact, pairs
+    )
     return RowLayout(cutting, config.data.packing, held_out_share, is_held_out=held_out_share > 0)
 
 
@@ -123,7 +137,8 @@ def _request(
         transform_hash=hashlib.sha256(Path(script).read_bytes()).hexdigest() if script else "",
         max_bad_records=config.data.max_bad_records,
         # num_samples chooses among all examples, also those that no row holds.
-        reach=None if layout.num_samples else layout.cutting.reach,
+        reach=None if layout.num_samples or config.target_length else layout.cutting.reach,
+        pair_marks=digest(pair_documents([PromptAndAnswer("a", "a")], tokenizer)) if config.target_length else "",
     )
     token_keys = {path: first_rules_key(path, recipe, tokenizer.fingerprint) for path in files}
     return RowRequest(recipe, token_keys, layout, config.cache_dir)

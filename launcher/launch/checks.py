@@ -10,7 +10,9 @@ from pathlib import Path
 from launcher.config.dataset import DataSource, named_sources, training_sources
 from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
+from launcher.config.lora import choose_layers
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
+from launcher.config.model_folder import check_has_peft
 from launcher.config.parallel import ParallelDims, check_tensor_parallel
 from launcher.config.positions import positions_of
 from launcher.data.sources.files import check_source
@@ -26,11 +28,12 @@ from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
 from launcher.runs.resume import check_same_optimizer, check_same_rows
-from launcher.sizing.compatibility import check_speed_settings
-from launcher.sizing.fit import fits, suggestions, workload_of
+from launcher.sizing.compatibility import check_kind_of_model, check_speed_settings
+from launcher.sizing.fit import fits, known_shape, suggestions, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
-from launcher.sizing.memory import Workload, estimate_memory
-from launcher.sizing.policy import STATE_BYTES, resolve_precision
+from launcher.sizing.memory import estimate_memory
+from launcher.sizing.policy import resolve_precision
+from launcher.sizing.workload import Workload
 from launcher.units import size
 
 logger = logging.getLogger(__name__)
@@ -71,12 +74,15 @@ def host_memory_needed(plan: LaunchPlan) -> float:
     if not plan.batch:
         return 0
     dims = ParallelDims.of(job.parallel, topology.world_size)
-    work = workload_of(model, job, dims, plan.batch, None)
+    try:
+        work = workload_of(model, job, dims, plan.batch, None)
+    except LaunchError:
+        return 0
     if not work:
         return 0
     on_cpu = topology.devices.kind == "cpu"
     work = replace(work, offload=job.parallel.offload is True, on_gpu=not on_cpu)
-    per_rank = STATE_BYTES * work.own_parameters if on_cpu else work.host_bytes(job.checkpoint.async_save)
+    per_rank = work.own_state_bytes if on_cpu else work.host_bytes(job.checkpoint.async_save)
     return per_rank * topology.nproc_per_node
 
 
@@ -176,6 +182,10 @@ def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None
     if checkpoint and job.model.strict_state_dict:
         with findings.collecting():
             check_same_shape(checkpoint.manifest.model, model.config, checkpoint.path)
+    with findings.collecting(certain=True):
+        check_kind_of_model(job, model.config, model.is_encoder_decoder, topology.world_size)
+    if job.lora.lora_r and not _check_lora(plan, model, findings):
+        return
     if not plan.batch:
         return
     memories = [gpu.memory_gib for gpu in topology.used_gpus if gpu.memory_gib]
@@ -187,6 +197,22 @@ def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None
     _check_disk(plan, work, findings)
     if not topology.is_remote:
         _check_memory(topology, work, gpu, findings)
+
+
+def _check_lora(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> bool:
+    """Returns False if it names a layer that the model lacks. For other families, a launch's preview looks."""
+    with findings.collecting():
+        check_has_peft("LoRA")
+    if plan.start and not (plan.start.weights or plan.start.checkpoint):
+        findings.warn("LoRA freezes the model, and this one has new weights. Name a base with --pretrained_model.")
+    shape = known_shape(model, plan.job.batch)
+    try:
+        if shape:
+            choose_layers(plan.job.lora.lora_layer, shape.model_layers)
+    except InputError as error:
+        findings.block(error, certain=True)
+        return False
+    return True
 
 
 def _check_disk(plan: LaunchPlan, work: Workload, findings: Findings) -> None:
@@ -205,7 +231,7 @@ def _check_disk(plan: LaunchPlan, work: Workload, findings: Findings) -> None:
 
 
 def _check_memory(topology: Topology, work: Workload, gpu: GpuSpec | None, findings: Findings) -> None:
-    state, host_memory = STATE_BYTES * work.own_parameters, usable_memory()
+    state, host_memory = work.own_state_bytes, usable_memory()
     node_state = state * topology.nproc_per_node
     on_cpu = topology.devices.kind == "cpu"
     if (on_cpu or work.offload) and node_state > host_memory:

@@ -15,8 +15,6 @@ class Problem:
     error: LaunchError
     certain: bool = False
     """No other machine would do better, so a dry run refuses too."""
-    skippable: bool = True
-    """Whether --skip_checks launches in spite of it."""
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class LaunchPlan:
 
     @property
     def blocking_problems(self) -> list[Problem]:
-        return [problem for problem in self.problems if not (self.skips_checks and problem.skippable)]
+        return [] if self.skips_checks else list(self.problems)
 
     @property
     def changes(self) -> list[str]:
@@ -167,7 +167,7 @@ def make_plan(
     On a node of a job that was started elsewhere, `place` is this machine's place in it, and `frozen_configs` are
     the job's own copies of its configs, and `code` is its snapshot.
     """
-    findings = Findings(problems=[Problem(refusal, skippable=False) for refusal in requested.refusals])
+    findings = Findings()
     unmet_after = _unmet_after(requested) if place is None else None
     if unmet_after:
         reason = f"this run starts at once. {unmet_after.message} {unmet_after.hint.rstrip('.')}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from launcher.config.model import ModelSpec, load_model_spec
 from launcher.config.model_folder import (
     CONFIG_NAME,
-    adapter_base,
+    base_to_adapt,
     check_has_peft,
     fm9g_files,
     weight_files,
@@ -22,9 +22,9 @@ DIFFERENCES_SHOWN = 4
 
 def check_weights(weights: str, requested: Settings) -> None:
     """Raises InputError if the ranks would find no weights under this name, or could not know their model."""
-    base = adapter_base(weights) if weights else None
+    base = base_to_adapt(weights, requested.text("pretrained_model")) if weights else None
     if base:
-        check_has_peft(weights)
+        check_has_peft(f"The adapter {weights}")
     path = Path(base or weights)
     if not weights or not path.exists():
         return

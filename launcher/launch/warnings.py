@@ -94,6 +94,8 @@ def _why_idle_in_trainer(key: str, job: TrainJob, device: Device) -> str | None:
         return "only_load_model is on"
     if key in ("save_iters", "save_total_limit", "async_save") and not checkpoint.save:
         return "save is off"
+    if key in ("lora_alpha", "lora_dropout", "lora_layer") and not job.lora.lora_r:
+        return "lora_r is not set, so all weights are trained"
     if key == "stop_when_end" and job.batch.epochs:
         return "the run ends with its epochs"
     if key == "eval_share" and job.evaluation.eval_data:

@@ -13,7 +13,7 @@ from launcher import console, progress
 from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import BatchLayout, batch_layout
-from launcher.config.training import ParallelSettings, Precision
+from launcher.config.training import Precision
 from launcher.data.config import DataConfig
 from launcher.data.mistakes import likely_mistakes, short_run_warnings
 from launcher.data.prepare import check_position
@@ -24,7 +24,7 @@ from launcher.data.tokenizers.locate import choose_tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.checkpoint.checkpointer import Checkpointer
 from launcher.pretrain.checkpoint.hf_files import make_hf_files
-from launcher.pretrain.checkpoint.load import load_checkpoint, stored_weights, verified_start
+from launcher.pretrain.checkpoint.load import load_checkpoint, verified_start
 from launcher.pretrain.dataloader import DataLoader
 from launcher.pretrain.distributed.context import DistributedContext, init_distributed
 from launcher.pretrain.distributed.parallel_model import ParallelModel
@@ -33,16 +33,16 @@ from launcher.pretrain.distributed.shared_data import prepare_shared_data
 from launcher.pretrain.divergence.guard import DivergenceGuard
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.initial_state import initial_state
+from launcher.pretrain.lora.layers import Lora, count_trained, describe_lora
+from launcher.pretrain.lora.trial import try_lora
 from launcher.pretrain.metrics.logger import MetricsLogger
 from launcher.pretrain.metrics.memory import MemoryMonitor
 from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
 from launcher.pretrain.model.positions import extend_positions, with_fitting_default
 from launcher.pretrain.model.probe import probe
-from launcher.pretrain.model.structure import count_parameters, stored_tensors
+from launcher.pretrain.model.structure import count_parameters
 from launcher.pretrain.model.traits import Isolation
-from launcher.pretrain.model.tying import untie_as_stored
-from launcher.pretrain.model.weights import open_weights
 from launcher.pretrain.optim.base import Optimizer
 from launcher.pretrain.optim.build import build_optimizer
 from launcher.pretrain.optim.lr_schedule import LRSchedule
@@ -50,13 +50,14 @@ from launcher.pretrain.optim.scaler import LossScaler
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.speed.applying import apply_choices
 from launcher.pretrain.speed.choosing import SpeedChooser
+from launcher.pretrain.starting_weights import StartingWeights, starting_weights
 from launcher.pretrain.trainer import Trainer
 from launcher.runs.manifest import LaunchManifest
 from launcher.runs.resume import Start, changes_since, check_same_optimizer
-from launcher.sizing.compatibility import check_speed_settings
+from launcher.sizing.compatibility import check_kind_of_model, check_speed_settings
+from launcher.sizing.fit import known_shape
 from launcher.sizing.learning_rate import advise_lr
-from launcher.sizing.policy import resolve_offload, resolve_precision
-from launcher.sizing.shape import shape_of
+from launcher.sizing.policy import resolve_offload, resolve_precision, state_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,6 @@ class _Launch:
     spec: ModelSpec
     tokenizer: Tokenizer
     precision: Precision
-    offload: bool
 
 
 def build_trainer(job: TrainJob) -> Trainer | None:
@@ -80,17 +80,19 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     launch, hf_model = _resolve(job)
     job, context = launch.job, launch.context
     # The data comes before the weights: its errors are the likelier, and show sooner.
-    data_config = DataConfig.of(job, hf_model.config.get_text_config().vocab_size, launch.start.data_position)
+    vocabulary = hf_model.config.get_text_config().vocab_size
+    data_config = DataConfig.of(job, vocabulary, launch.start.data_position, hf_model.config.is_encoder_decoder)
     data = prepare_shared_data(data_config, launch.tokenizer, context)
     if job.data.only_run_dataloader:
         _print_data_report(launch, data)
         return None
 
-    chooser = _speed_chooser(launch, hf_model, data)
+    weights = starting_weights(launch.start, job, hf_model, context)
+    chooser = _speed_chooser(launch, hf_model, weights.lora, data)
     choices = chooser.choose()
-    model = _build_model(launch, hf_model, choices.keeps_weights)
+    model = _build_model(launch, hf_model, weights, chooser.offload, choices.keeps_weights)
     traits = probe(model, job.batch.max_length, in_fp32=launch.precision == "fp32")
-    if traits.isolation is Isolation.UNPACKED and job.data.packing:
+    if traits.isolation is Isolation.UNPACKED and data_config.data.packing:
         model_type = hf_model.config.model_type
         logger.warning(f"packed documents would see each other in {model_type}, so each gets its own row.")
         data = prepare_shared_data(data_config.unpacked(), launch.tokenizer, context)
@@ -106,9 +108,11 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     optimizer = build_optimizer(
         model, job.optimizer, recipe_for(launch.spec), state.adam_step, speed.compiles_optimizer
     )
-    if launch.start.checkpoint:
+    if weights.checkpoint:
         optimizer_state = optimizer.state_dict() if launch.start.keeps_optimizer else {}
-        load_checkpoint(launch.start.checkpoint, stored_tensors(hf_model), optimizer_state, job.model.strict_state_dict)
+        load_checkpoint(weights.checkpoint, model.saved_weights(), optimizer_state, job.model.strict_state_dict)
+    if weights.lora and not launch.start.is_own:
+        try_lora(objective, weights.lora, data.train, launch.tokenizer, job.lora.lora_layer)
 
     length = RunLength.of(job.batch, data.train.length, rows_per_step, state)
     peak_lr = _peak_lr(launch, data)
@@ -162,6 +166,7 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     config = load_config(load_model_spec(job.model.config_path), job.batch.max_length, trust_remote_code)
     spec = load_model_spec(job.model.config_path)  # Again: a hub model's config is on this machine only now.
     job = with_fitting_default(job, config)
+    check_kind_of_model(job, config.to_dict(), config.is_encoder_decoder, context.world_size)
     extend_positions(spec, config, job.batch.max_length, trust_remote_code)
     vocabulary = config.get_text_config().vocab_size
     tokenizer_name = choose_tokenizer(job.model.tokenizer_path, vocabulary, job.paths.vocab)
@@ -170,11 +175,11 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
         # A bare config does not know its tokenizer. With these, the export knows when to stop generating.
         config.bos_token_id = tokenizer.bos
         config.eos_token_id = tokenizer.eos
+        if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = config.pad_token_id
     if start.checkpoint and job.model.strict_state_dict:
         check_same_shape(start.checkpoint.manifest.model, spec.config, start.checkpoint.path)
     hf_model = build_meta_model(spec, config, job.seed, trust_remote_code)
-    if start.checkpoint:
-        untie_as_stored(hf_model, stored_weights(start.checkpoint))
     if getattr(config.get_text_config(), "router_aux_loss_coef", 0):
         logger.warning("router_aux_loss_coef is not applied, so nothing keeps the experts' loads even.")
 
@@ -186,7 +191,6 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
         spec=spec,
         tokenizer=tokenizer,
         precision=resolve_precision(job.parallel, spec, context.on_gpu),
-        offload=_agree_on_offload(job.parallel, count_parameters(hf_model), context),
     )
     return launch, hf_model
 
@@ -195,10 +199,13 @@ def _checkpoint_folder(job: TrainJob) -> Path | None:
     return Path(job.paths.save) if job.checkpoint.save else None
 
 
-def _agree_on_offload(parallel: ParallelSettings, parameters: int, context: DistributedContext) -> bool:
+def _agree_on_offload(launch: _Launch, hf_model: PreTrainedModel, lora: Lora | None) -> bool:
     """The ranks' GPUs may differ, and all have to do as the smallest does."""
+    context, parameters = launch.context, count_parameters(hf_model)
+    trained, frozen = (count_trained(hf_model, lora.adapter), parameters) if lora else (parameters, 0)
+    state = state_bytes(trained, frozen, launch.precision)
     gpu_bytes = torch.cuda.get_device_properties(context.device).total_memory if context.on_gpu else None
-    return any(context.all_gather(resolve_offload(parallel, parameters, context.dims, gpu_bytes)))
+    return any(context.all_gather(resolve_offload(launch.job.parallel, state, context.dims, gpu_bytes)))
 
 
 def _print_data_report(launch: _Launch, data: RunData) -> None:
@@ -207,7 +214,7 @@ def _print_data_report(launch: _Launch, data: RunData) -> None:
         logging.getLogger(console.STDOUT_LOGGER).info(format_report(report))
 
 
-def _speed_chooser(launch: _Launch, hf_model: PreTrainedModel, data: RunData) -> SpeedChooser:
+def _speed_chooser(launch: _Launch, hf_model: PreTrainedModel, lora: Lora | None, data: RunData) -> SpeedChooser:
     context = launch.context
     capability = min(context.all_gather(torch.cuda.get_device_capability())) if context.on_gpu else None
     check_speed_settings(launch.job.parallel, launch.precision, context.on_gpu, capability)
@@ -217,31 +224,36 @@ def _speed_chooser(launch: _Launch, hf_model: PreTrainedModel, data: RunData) ->
         start=launch.start,
         layout=launch.layout,
         precision=launch.precision,
-        offload=launch.offload,
+        offload=_agree_on_offload(launch, hf_model, lora),
         model=hf_model,
-        known_shape=shape_of(launch.spec.config),
+        adapter=lora.adapter if lora else None,
+        known_shape=known_shape(launch.spec, launch.job.batch),
         rows=data.train,
     )
 
 
-def _build_model(launch: _Launch, hf_model: PreTrainedModel, keeps_weights: bool) -> ParallelModel:
+def _build_model(
+    launch: _Launch, hf_model: PreTrainedModel, weights: StartingWeights, offload: bool, keeps_weights: bool
+) -> ParallelModel:
     """With new or pretrained weights. Those of a checkpoint are loaded over them later."""
     context = launch.context
     if launch.precision == "bf16" and context.on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise InputError(f"{torch.cuda.get_device_name()} has no bf16 arithmetic.", "Pass --precision fp16.")
-    model = parallelize(
+    description = f"Model: {hf_model.config.model_type}, {count_parameters(hf_model):,} parameters, {launch.precision}"
+    logger.info(f"{description}, offloaded" if offload else description)
+    if weights.lora:
+        logger.info(describe_lora(hf_model, weights.lora.adapter))
+    return parallelize(
         hf_model,
         context,
         recipe=recipe_for(launch.spec),
-        pretrained=open_weights(launch.start.weights, hf_model, launch.job.model) if launch.start.weights else {},
+        pretrained=weights.tensors,
         seed=launch.job.seed,
         precision=launch.precision,
-        offload=launch.offload,
+        offload=offload,
         keeps_weights=keeps_weights,
+        lora=weights.lora,
     )
-    description = f"Model: {hf_model.config.model_type}, {count_parameters(hf_model):,} parameters, {launch.precision}"
-    logger.info(f"{description}, offloaded" if launch.offload else description)
-    return model
 
 
 def _peak_lr(launch: _Launch, data: RunData) -> float:
@@ -275,7 +287,7 @@ def _describe_start(launch: _Launch, data: RunData) -> None:
             logger.info(f"Changed: {change}")
 
 
-def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
+def _manifest(launch: _Launch, data: RunData, peak_lr: float, lora: Lora | None) -> LaunchManifest:
     return LaunchManifest(
         history=launch.start.lineage,
         points=launch.start.points,
@@ -289,6 +301,8 @@ def _manifest(launch: _Launch, data: RunData, peak_lr: float) -> LaunchManifest:
         lr=peak_lr,
         world_size=launch.context.world_size,
         global_batch_size=launch.layout.global_batch_size,
+        adapter=lora.adapter if lora else None,
+        base=lora.base if lora else None,
     )
 
 
@@ -315,6 +329,6 @@ def _build_checkpointer(
         hf_files=hf_files,
         precision=launch.precision,
         start=launch.start,
-        manifest=_manifest(launch, data, peak_lr),
+        manifest=_manifest(launch, data, peak_lr, model.lora),
         log_event=metrics.log_event,
     )

@@ -2,14 +2,28 @@
 
 from torch import Tensor, nn
 
+from launcher.config.training import BatchSettings
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.tensor_parallel import all_reduce_grad, tp_share
 from launcher.pretrain.metrics.stragglers import Stopwatch
-from launcher.pretrain.model.attention import set_attention
+from launcher.pretrain.model.attention import AttentionKernels, set_attention
+from launcher.pretrain.model.encoder_decoder import pair_hidden, pair_logits
 from launcher.pretrain.model.head import with_head_weight
 from launcher.pretrain.model.inputs import Collator, MicroBatch
 from launcher.pretrain.model.loss import LMHead, LossKernels, chunked_cross_entropy
-from launcher.pretrain.model.traits import ModelTraits
+from launcher.pretrain.model.pairs import PairBatch, PairCollator
+from launcher.pretrain.model.traits import Isolation, ModelTraits
+
+
+def build_collator(
+    model: ParallelModel, traits: ModelTraits, attention: AttentionKernels, batch: BatchSettings, packing: bool
+) -> Collator:
+    if not model.hf_model.config.is_encoder_decoder:
+        return Collator(model.context, traits.isolation, batch.max_length, attention)
+    isolation = traits.isolation if packing else Isolation.UNPACKED
+    return PairCollator(
+        model.context, isolation, batch.max_length, model=model.hf_model, target_length=batch.target_length
+    )
 
 
 class NextTokenObjective:
@@ -38,7 +52,7 @@ class NextTokenObjective:
         hf_model = self.model.hf_model
         target_indices = context.to_device(batch.target_indices)  # (targets,)
         targets = context.to_device(batch.targets)  # (targets,)
-        hidden = hf_model.base_model(**self.collator.model_kwargs(batch))[0].flatten(0, 1)  # (positions, width)
+        hidden = self._hidden(batch)
         if context.dims.tp > 1:
             # Each rank scores a share of the targets, and so finds only a share of this gradient, and of the head's.
             hidden = all_reduce_grad(hidden, context.tp_group)
@@ -58,7 +72,22 @@ class NextTokenObjective:
         """Every tensor-parallel rank differentiates the loss of all targets, so no gradient needs summing."""
         target_indices = self.context.to_device(batch.target_indices)  # (targets,)
         targets = self.context.to_device(batch.targets)  # (targets,)
-        kwargs = self.collator.model_kwargs(batch)
-        logits = self.model.hf_model(**kwargs).logits.flatten(0, 1)[target_indices]  # (targets, vocab)
+        logits = self._logits(batch)[target_indices]  # (targets, vocab)
         losses = nn.functional.cross_entropy(logits.float(), targets, reduction="none")  # (targets,)
         return losses.sum(), tp_share(losses.detach(), self.context)
+
+    def _hidden(self, batch: MicroBatch) -> Tensor:
+        """(positions, width): what the head gets."""
+        hf_model = self.model.hf_model
+        if isinstance(batch, PairBatch):
+            return pair_hidden(hf_model, batch, self.collator.isolation, self.context)
+        hidden: Tensor = hf_model.base_model(**self.collator.model_kwargs(batch))[0]
+        return hidden.flatten(0, 1)
+
+    def _logits(self, batch: MicroBatch) -> Tensor:
+        """(positions, vocab)."""
+        hf_model = self.model.hf_model
+        if isinstance(batch, PairBatch):
+            return pair_logits(hf_model, batch, self.collator.isolation, self.context)
+        logits: Tensor = hf_model(**self.collator.model_kwargs(batch)).logits
+        return logits.flatten(0, 1)

@@ -110,6 +110,30 @@ class MixtureState(Record):
     """The rows that each had given before `first_row`, from which on these limits have held."""
 
 
+class Adapter(Record):
+    """A LoRA, apart from its numbers."""
+
+    r: int
+    alpha: float
+    adapted: tuple[str, ...]
+    """The linear layers that have one, by their names in the model."""
+    whole: tuple[str, ...]
+    """The embedding and the head, where they are trained too."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.r
+
+
+class BaseWeights(Record):
+    """The frozen weights that an adapter was trained on."""
+
+    name: str
+    """An absolute path or a hub name. Empty for new weights, which the checkpoint holds itself."""
+    checksum: str
+    """Of the tensors, whichever files they are in."""
+
+
 class LaunchManifest(Record):
     """What every checkpoint of one launch says."""
 
@@ -134,6 +158,9 @@ class LaunchManifest(Record):
     """The peak rate, also where the setting is `auto`."""
     world_size: int
     global_batch_size: int
+    adapter: Adapter | None = None
+    base: BaseWeights | None = None
+    """With these two, the checkpoint holds only what was trained, and what the base lacks."""
 
     @property
     def batch(self) -> StoredBatch:
@@ -165,6 +192,8 @@ class ExportMark(RecordFile):
     sequence: int
     files: FileChecksums = Field(default_factory=dict)
     """Version 1 does not say."""
+    base: BaseWeights | None = None
+    """Of an adapter."""
 
     @property
     def weight_files(self) -> FileChecksums:

@@ -288,9 +288,15 @@ def data_has_changed(step: int, what: str) -> InputError:
 def check_same_optimizer(start: Start, job: TrainJob) -> None:
     if not (start.checkpoint and start.keeps_optimizer):
         return
+    path, adapter = start.checkpoint.path, start.checkpoint.manifest.adapter
+    if (adapter.r if adapter else None) != job.lora.lora_r:
+        trained = f"a LoRA of rank {adapter.r}" if adapter else "all weights"
+        raise InputError(
+            f"{path} has the state of training {trained}, and lora_r is {job.lora.lora_r or 'not set'}.",
+            f"Pass --lora_r {adapter.r if adapter else 'none'}; or start a new run from its weights.",
+        )
     before, now = start.checkpoint.manifest.settings.get("optimizer", "adamw"), job.optimizer.optimizer
     if before != now:
-        path = start.checkpoint.path
         raise InputError(
             f"{path} has the state of {before}, which {now} cannot go on from.",
             f"Pass --optimizer {before}; or take its weights alone into a new run, with --resume_ckpt {path}.",

@@ -10,7 +10,7 @@ from launcher.config.fields import SettingValue
 from launcher.config.training import Precision
 from launcher.storage import JsonObject, Record
 
-ExportFormat = Literal["hf", "fm9g"]
+ExportFormat = Literal["hf", "fm9g", "peft"]
 
 
 class ToolRequest(Record):
@@ -148,6 +148,12 @@ class PreviewRequest(Record):
     rows_per_step: int
     resumed: str
     """The checkpoint whose position in the data is to be kept, if any."""
+
+
+class ModelPreviewRequest(Record):
+    settings: dict[str, SettingValue]
+    """The TrainJob's, by key."""
+    checkpoints: str
 
 
 class Preview(Record):

@@ -1,9 +1,13 @@
-"""Settings for speed that do not go with a device or with each other. The launcher and the trainer both ask."""
+"""Settings that do not go with a device, a model or each other. The launcher and the trainer both ask."""
 
 import importlib.util
 
+from launcher.config.job import TrainJob
+from launcher.config.model import ModelSpec
+from launcher.config.positions import positions_of
 from launcher.config.training import ParallelSettings, Precision
 from launcher.errors import InputError
+from launcher.storage import JsonObject
 
 OLDEST_FLOAT8_GPU = (8, 9)
 """Ada's compute capability."""
@@ -26,3 +30,27 @@ def check_speed_settings(
         raise InputError("float8 does not go with tp_size above 1.", "Shard the model instead, or leave float8 off.")
     if not importlib.util.find_spec("torchao"):
         raise InputError("float8 needs torchao.", "Install the float8 extra: pip install torchao")
+
+
+def check_kind_of_model(job: TrainJob, config: JsonObject, is_encoder_decoder: bool, world_size: int) -> None:
+    """What only an encoder-decoder can do, and what it cannot."""
+    target_length = job.batch.max_target_length
+    if config and not is_encoder_decoder and target_length:
+        raise InputError("max_target_length is for encoder-decoders.", "Here max_length holds prompt and answer.")
+    if not is_encoder_decoder:
+        return
+    if job.parallel.tp_size > 1:
+        raise InputError("tp_size above 1 cannot split an encoder-decoder.", "Pass --tp_size 1; it is then sharded.")
+    if job.parallel.compile is True or job.parallel.float8:
+        key = "float8" if job.parallel.float8 else "compile"
+        raise InputError(f"{key} needs batches of one shape, and an encoder-decoder's vary.", "Leave it off.")
+    if job.data.stage == "pt":
+        raise InputError("stage pt puts loss on the source, which an encoder only reads.", "Pass --stage sft.")
+    dropping = [key for key in ("encoder_layerdrop", "decoder_layerdrop") if config.get(key)]
+    if dropping and world_size > 1:
+        problem = f"With {dropping[0]}, each rank would skip other blocks, and wait for the others' weights for ever."
+        raise InputError(problem, "Set it to 0 in the model's config, or train on one rank.")
+    positions = positions_of(ModelSpec("", config))
+    if target_length and positions and positions.is_table and target_length > positions.count:
+        problem = f"max_target_length {target_length} is more than the model's {positions.count} positions."
+        raise InputError(problem, f"Pass --max_target_length {positions.count}.")

@@ -8,8 +8,8 @@ from launcher.config.parallel import BatchLayout, ParallelDims
 from launcher.errors import InputError
 from launcher.hardware.gpu_specs import GpuSpec
 from launcher.sizing.fit import USUAL_TFLOPS, as_chosen, fits, tp_sizes_of
-from launcher.sizing.memory import Workload
-from launcher.sizing.policy import FP32_BYTES, STATE_BYTES, defers_reduction, resolve_offload
+from launcher.sizing.policy import FP32_BYTES, defers_reduction, resolve_offload
+from launcher.sizing.workload import Workload
 
 COMPUTE_SHARE = 0.5
 """Of the GPU's peak, while it waits for nothing."""
@@ -42,7 +42,7 @@ def fastest_flags(work: Workload, gpu: GpuSpec, nnodes: int) -> str | None:
     }
     if work.parallel.recomputation != "auto":
         flags["use_checkpoint"] = "auto"
-    if best.offload != resolve_offload(work.parallel, work.shape.parameters, best.dims, gpu.memory_bytes):
+    if best.offload != resolve_offload(work.parallel, work.state_bytes, best.dims, gpu.memory_bytes):
         flags["offload"] = best.offload
     return " ".join(f"--{key} {value}" for key, value in flags.items())
 
@@ -50,7 +50,7 @@ def fastest_flags(work: Workload, gpu: GpuSpec, nnodes: int) -> str | None:
 def step_seconds(work: Workload, gpu: GpuSpec, ranks_per_node: int) -> float:
     shape, dims, micro_batches = work.shape, work.dims, work.layout.grad_accum
     recomputed_share = work.speed.recomputed_blocks / shape.layers
-    flops = (work.tokens / dims.tp + MICRO_BATCH_COST_TOKENS) * shape.flops_per_token(work.max_length)
+    flops = (work.tokens / dims.tp + MICRO_BATCH_COST_TOKENS) * work.flops_per_token
     computing = micro_batches * flops / (COMPUTE_SHARE * (gpu.tflops or USUAL_TFLOPS) * 1e12)
     computing *= 1 + RECOMPUTATION_COST * recomputed_share
 
@@ -60,15 +60,17 @@ def step_seconds(work: Workload, gpu: GpuSpec, ranks_per_node: int) -> float:
         return (ranks - 1) * (total_bytes / ranks / rate + collectives * RING_HOP_S)
 
     gathers = 1 if work.speed.keeps_weights else 2 * micro_batches
-    reductions = 1 if defers_reduction(shape.parameters, dims) else micro_batches
-    moved = work.own_parameters * dims.dp_shard * (gathers * work.element_bytes + reductions * FP32_BYTES)
+    reductions = 1 if defers_reduction(work.trained_parameters, dims) else micro_batches
+    moved = dims.dp_shard * (
+        gathers * work.element_bytes * work.own_parameters + reductions * FP32_BYTES * work.own_trained
+    )
     sharding = ring_seconds(moved, shape.layers * (gathers + reductions), dims.dp_shard, dims.model_shards)
-    sharding += 2 * ring_seconds(FP32_BYTES * work.own_parameters, shape.layers, dims.dp_replicate, dims.world_size)
+    sharding += 2 * ring_seconds(FP32_BYTES * work.own_trained, shape.layers, dims.dp_replicate, dims.world_size)
 
     all_reduces = micro_batches * shape.layers * TP_ALL_REDUCES_PER_BLOCK
     activations = all_reduces * work.tokens * shape.width * work.element_bytes
     splitting = 2 * ring_seconds(activations, all_reduces, dims.tp, dims.tp)
-    offloading = (micro_batches + 1) * STATE_BYTES * work.own_parameters / TO_HOST_BYTES_PER_S if work.offload else 0
+    offloading = (micro_batches + 1) * work.own_state_bytes / TO_HOST_BYTES_PER_S if work.offload else 0
     return max(computing, sharding) + UNHIDDEN_SHARE * min(computing, sharding) + splitting + offloading
 
 

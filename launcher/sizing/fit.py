@@ -6,15 +6,19 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 from launcher.config.job import TrainJob
+from launcher.config.lora import ChosenLayers, choose_layers
 from launcher.config.model import ModelSpec
 from launcher.config.parallel import BatchLayout, ParallelDims
-from launcher.config.training import ParallelSettings
+from launcher.config.training import BatchSettings, ParallelSettings, Precision
 from launcher.errors import InputError
 from launcher.hardware.gpu_specs import GpuSpec
-from launcher.sizing.memory import Workload, estimate_memory
+from launcher.sizing.encoder_decoder import EncoderDecoderShape, encoder_decoder_shape
+from launcher.sizing.lora import LoraShape
+from launcher.sizing.memory import estimate_memory
 from launcher.sizing.policy import resolve_offload, resolve_precision
 from launcher.sizing.shape import Shape, shape_of
-from launcher.sizing.speed import compiling_pays, leanest_choices, quickest_that_fit
+from launcher.sizing.speed import compiling_pays, leanest_choices, quickest_that_fit, why_not_compile
+from launcher.sizing.workload import Workload
 from launcher.storage import Record
 from launcher.units import GIB
 
@@ -55,30 +59,59 @@ class _Alternative:
     work: Workload
 
 
-def workload_of(
-    model: ModelSpec, job: TrainJob, dims: ParallelDims, layout: BatchLayout, gpu: GpuSpec | None
-) -> Workload | None:
-    """`gpu` is None for a CPU, where it assumes the leanest choices. None for a model whose shape is not known here."""
-    shape, parallel, max_length = shape_of(model.config), job.parallel, job.batch.max_length
-    if not shape:
-        return None
-    compiles = parallel.compile is True
-    if parallel.compile == "auto" and gpu:
-        tokens = job.batch.train_iters * layout.global_batch_size * max_length / dims.world_size
-        flops = None if job.batch.epochs else tokens * shape.flops_per_token(max_length)
-        compiles = parallel.float8 or compiling_pays(flops, (gpu.tflops or USUAL_TFLOPS) * 1e12, on_gpu=True)
-    work = Workload(
+def known_shape(model: ModelSpec, batch: BatchSettings) -> Shape | None:
+    if model.is_encoder_decoder:
+        return encoder_decoder_shape(model.config, batch.max_length, batch.target_length)
+    return shape_of(model.config)
+
+
+def leanest_workload(
+    shape: Shape,
+    job: TrainJob,
+    layers: ChosenLayers | None,
+    dims: ParallelDims,
+    layout: BatchLayout,
+    precision: Precision,
+    on_gpu: bool,
+) -> Workload:
+    """Neither offloaded nor compiled. `layers` are a LoRA's."""
+    lora = job.lora
+    return Workload(
         shape=shape,
         dims=dims,
         layout=layout,
-        max_length=max_length,
-        parallel=parallel,
-        precision=resolve_precision(parallel, model, on_gpu=gpu is not None),
-        offload=resolve_offload(parallel, shape.parameters, dims, gpu.memory_bytes if gpu else None),
-        speed=leanest_choices(parallel, shape.layers, shape.vocabulary, gpu is not None, compiles),
-        on_gpu=gpu is not None,
+        max_length=job.batch.max_length,
+        parallel=job.parallel,
+        precision=precision,
+        offload=False,
+        speed=leanest_choices(job.parallel, shape.layers, shape.vocabulary, on_gpu, compile=False),
+        on_gpu=on_gpu,
         optimizer=job.optimizer.optimizer,
+        lora=LoraShape.of(shape, layers, lora.lora_r, lora.lora_dropout) if layers and lora.lora_r else None,
     )
+
+
+def workload_of(
+    model: ModelSpec, job: TrainJob, dims: ParallelDims, layout: BatchLayout, gpu: GpuSpec | None
+) -> Workload | None:
+    """`gpu` is None for a CPU, where it assumes the leanest choices. None for a model whose shape is not known here.
+
+    Raises InputError if lora_layer names a layer that the model lacks.
+    """
+    shape, parallel = known_shape(model, job.batch), job.parallel
+    if not shape:
+        return None
+    layers = choose_layers(job.lora.lora_layer, shape.model_layers) if job.lora.lora_r else None
+    precision = resolve_precision(parallel, model, on_gpu=gpu is not None)
+    work = leanest_workload(shape, job, layers, dims, layout, precision, on_gpu=gpu is not None)
+    compiles = parallel.compile is True
+    if parallel.compile == "auto" and gpu:
+        tokens = job.batch.train_iters * layout.global_batch_size * work.max_length / dims.world_size
+        flops = None if job.batch.epochs else tokens * work.flops_per_token
+        pays = compiling_pays(flops, (gpu.tflops or USUAL_TFLOPS) * 1e12, on_gpu=True)
+        compiles = parallel.float8 or (pays and not why_not_compile(parallel, shape, precision, on_gpu=True))
+    offload = resolve_offload(parallel, work.state_bytes, dims, gpu.memory_bytes if gpu else None)
+    work = replace(work, offload=offload, speed=work.speed.changed(compile=compiles))
     return as_chosen(work, gpu) if gpu else work
 
 
@@ -141,7 +174,7 @@ def _alternatives(work: Workload, gpu: GpuSpec, nnodes: int) -> Iterator[_Altern
             dims=dims,
             layout=BatchLayout(dims.dp, choice.batch_size, grad_accum),
             parallel=parallel,
-            offload=resolve_offload(parallel, work.shape.parameters, dims, gpu.memory_bytes),
+            offload=resolve_offload(parallel, work.state_bytes, dims, gpu.memory_bytes),
             speed=leanest_choices(parallel, work.shape.layers, work.shape.vocabulary, True, work.speed.compile),
         )
         cost = sum(_cost_of_change(key, before[key], value) for key, value in changes.items())
@@ -151,7 +184,7 @@ def _alternatives(work: Workload, gpu: GpuSpec, nnodes: int) -> Iterator[_Altern
 
 
 def tp_sizes_of(shape: Shape, ranks_per_node: int) -> list[int]:
-    sizes = range(1, ranks_per_node + 1)
+    sizes = [1] if isinstance(shape, EncoderDecoderShape) else range(1, ranks_per_node + 1)
     return [tp for tp in sizes if ranks_per_node % tp == 0 and shape.kv_heads % tp == 0 and shape.ffn % tp == 0]
 
 

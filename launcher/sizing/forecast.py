@@ -9,7 +9,8 @@ from launcher.hardware.gpu_specs import GpuSpec
 from launcher.runs.speed import SpeedChoices
 from launcher.sizing.fastest import fastest_flags
 from launcher.sizing.fit import Suggestion, fits, suggestions
-from launcher.sizing.memory import CHECKPOINT_BYTES, Workload, estimate_memory
+from launcher.sizing.memory import estimate_memory
+from launcher.sizing.workload import CHECKPOINT_BYTES, Workload
 from launcher.storage import Record
 from launcher.units import GIB
 
@@ -44,6 +45,7 @@ class Forecast(Record):
     """The fields of `fmlaunch plan --json`. Times are None for a GPU whose speed is unknown."""
 
     parameters: int
+    trained_parameters: int
     gpu: PlannedGpus
     precision: Precision
     offload: bool
@@ -75,7 +77,7 @@ class Forecast(Record):
 
 
 def checkpoint_bytes(work: Workload) -> int:
-    return CHECKPOINT_BYTES * work.shape.parameters
+    return CHECKPOINT_BYTES * work.trained_parameters
 
 
 def run_disk_bytes(work: Workload, saving: CheckpointSettings, steps: int | None) -> int | None:
@@ -102,7 +104,7 @@ def forecast(
     disk = run_disk_bytes(work, saving, steps)
 
     tokens_per_step = work.layout.global_batch_size * work.max_length
-    flops_per_step = tokens_per_step * work.shape.flops_per_token(work.max_length)
+    flops_per_step = tokens_per_step * work.flops_per_token
     step_s = flops_per_step / (ranks * gpu.tflops * 1e12 * assumed.mfu) if gpu.tflops else None
     hours = steps * step_s / 3600 if steps and step_s else None
 
@@ -115,6 +117,7 @@ def forecast(
     does_fit = fits(work, gpu)
     return Forecast(
         parameters=work.shape.parameters,
+        trained_parameters=work.trained_parameters,
         gpu=PlannedGpus(name=gpu.name, memory_gib=gpu.memory_gib, count=ranks),
         precision=work.precision,
         offload=work.offload,

@@ -21,13 +21,18 @@ def resolve_precision(parallel: ParallelSettings, model: ModelSpec, on_gpu: bool
     return model.gpu_precision if on_gpu else "fp32"
 
 
-def resolve_offload(parallel: ParallelSettings, parameters: int, dims: ParallelDims, gpu_bytes: float | None) -> bool:
-    """Whether weights and optimizer stay in host memory. `gpu_bytes` is None on a CPU."""
+def state_bytes(trained: int, frozen: int, precision: Precision) -> int:
+    """From numbers of parameters. A frozen one is held only in the compute precision."""
+    return STATE_BYTES * trained + (FP32_BYTES if precision == "fp32" else 2) * frozen
+
+
+def resolve_offload(parallel: ParallelSettings, state: int, dims: ParallelDims, gpu_bytes: float | None) -> bool:
+    """Whether weights and optimizer stay in host memory. `state` is their bytes; `gpu_bytes` is None on a CPU."""
     if gpu_bytes is None:
         return False
     if parallel.offload != "auto":
         return parallel.offload
-    return STATE_BYTES * parameters / dims.model_shards > STATE_SHARE * gpu_bytes
+    return state / dims.model_shards > STATE_SHARE * gpu_bytes
 
 
 def defers_reduction(parameters: int, dims: ParallelDims) -> bool:
@@ -40,8 +45,3 @@ def usual_loss_chunk(vocabulary: int, on_gpu: bool) -> int:
     if not on_gpu:
         return max(256, 2**24 // vocabulary)
     return max(1, 2**28 // vocabulary // GPU_CHUNK_UNIT) * GPU_CHUNK_UNIT
-
-
-def can_keep_weights(dims: ParallelDims, precision: Precision, offload: bool) -> bool:
-    """A lone rank in fp32 computes with the weights that it stores, and has nothing else to keep."""
-    return not offload and (dims.world_size > 1 or precision != "fp32")

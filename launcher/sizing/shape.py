@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from launcher.config.lora import ModelLayers
 from launcher.storage import JsonObject
 
 
@@ -66,21 +67,49 @@ class Shape:
     def parameters(self) -> int:
         return self.layers * (self.block_matrices + self.block_vectors) + self.outside_blocks
 
+    @property
+    def has_separate_ends(self) -> bool:
+        """Whether FSDP can make embedding and head units of their own."""
+        return not self.tied
+
+    @property
+    def targets_per_token(self) -> float:
+        """Positions that the head scores, for each of `max_length`."""
+        return 1
+
+    @property
+    def matrices_per_token(self) -> float:
+        return self.layers * self.block_matrices + self.embedding
+
     def flops_per_token(self, document_length: float) -> float:
-        return training_flops(
-            self.layers * self.block_matrices + self.embedding,
-            self.layers * self.query_width,
-            document_length,
-        )
+        return training_flops(self.matrices_per_token, self.layers * self.query_width, document_length)
+
+    @property
+    def linear_layers(self) -> dict[str, tuple[int, int]]:
+        """The widths of each one's input and output, by its name in the model."""
+        block = {
+            "self_attn.q_proj": (self.width, self.query_width),
+            "self_attn.k_proj": (self.width, self.kv_width),
+            "self_attn.v_proj": (self.width, self.kv_width),
+            "self_attn.o_proj": (self.query_width, self.width),
+            "mlp.gate_proj": (self.width, self.ffn),
+            "mlp.up_proj": (self.width, self.ffn),
+            "mlp.down_proj": (self.ffn, self.width),
+        }
+        return {f"model.layers.{number}.{name}": block[name] for number in range(self.layers) for name in block}
+
+    @property
+    def model_layers(self) -> ModelLayers:
+        return ModelLayers(list(self.linear_layers), ["model.embed_tokens"], ["lm_head"], self.tied)
 
 
-def training_flops(matrix_parameters: int, attention_width: int, document_length: float) -> float:
+def training_flops(matrix_parameters: float, attention_width: int, document_length: float) -> float:
     """For one token, forward and backward. Causal attention counts as half the square; recomputation is left out."""
     return 6 * matrix_parameters + 6 * attention_width * document_length
 
 
 def shape_of(config: JsonObject) -> Shape | None:
-    """From a Hugging Face config. None for a model whose layout is not known here."""
+    """From a Hugging Face config. None for a model that is not laid out as a Llama is."""
     family = FAMILIES.get(str(config.get("model_type")))
     keys = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     if not family or config.get("auto_map") or not all(isinstance(config.get(key), int) for key in keys):

@@ -3,10 +3,13 @@
 import bisect
 from dataclasses import replace
 
-from launcher.config.training import ParallelSettings
+from launcher.config.training import ParallelSettings, Precision
 from launcher.runs.speed import SpeedChoices
-from launcher.sizing.memory import Workload, estimate_memory
-from launcher.sizing.policy import can_keep_weights, usual_loss_chunk
+from launcher.sizing.encoder_decoder import EncoderDecoderShape
+from launcher.sizing.memory import estimate_memory
+from launcher.sizing.policy import usual_loss_chunk
+from launcher.sizing.shape import Shape
+from launcher.sizing.workload import Workload
 
 # Compiling takes up to a minute, and saves a quarter of a GPU's time or a tenth of a CPU's. These are seconds of the
 # run's arithmetic at the device's best rate, which is about half of its real time.
@@ -22,6 +25,15 @@ def compiling_pays(flops: float | None, flops_per_s: float, on_gpu: bool) -> boo
     return flops is None or flops / flops_per_s >= (
         COMPILING_PAYS_AFTER_GPU_S if on_gpu else COMPILING_PAYS_AFTER_CPU_S
     )
+
+
+def why_not_compile(parallel: ParallelSettings, shape: Shape | None, precision: Precision, on_gpu: bool) -> str | None:
+    """Under `compile auto`, however long the run. `shape` is None for a model that cannot use our attention."""
+    if not shape or isinstance(shape, EncoderDecoderShape):
+        return "this model's shapes depend on its tokens"
+    if on_gpu and (parallel.flash == "none" or precision == "fp32"):
+        return "without a flash kernel, attention cannot be compiled"
+    return None
 
 
 def leanest_choices(
@@ -45,7 +57,7 @@ def quickest_that_fit(work: Workload, memory_bytes: float) -> SpeedChoices:
     fewest = {"auto": 0, "selective": 1}.get(parallel.recomputation, choices.recomputed_blocks)
     fewer = [choices.changed(recomputed_blocks=count) for count in range(fewest, choices.recomputed_blocks)]
     choices = [*fewer, choices][bisect.bisect_left(fewer, True, key=fit)]
-    if can_keep_weights(work.dims, work.precision, work.offload) and fit(choices.changed(keeps_weights=True)):
+    if work.can_keep_weights and fit(choices.changed(keeps_weights=True)):
         choices = choices.changed(keeps_weights=True)
     large_chunk = choices.changed(loss_chunk=LARGE_CHUNK_FACTOR * choices.loss_chunk)
     return large_chunk if parallel.loss_chunk == "auto" and work.on_gpu and fit(large_chunk) else choices

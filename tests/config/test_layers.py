@@ -111,7 +111,7 @@ def test_a_model_in_the_home_folder_brings_its_config_too(dry, monkeypatch):
         ("[1]", [], ["not a train config"]),
         pytest.param("[" * 100_000, [], ["levels deep"], id="deep"),
         pytest.param(" " * 10_000_001, [], ["over 10 MB"], id="large"),
-        ('{"pretrain": {}, "finetune": {"lora_r": 8}}', ["--skip_checks"], ["LoRA", "--entry"]),
+        ('{"pretrain": {}, "finetune": {"lora_r": 0}}', ["--skip_checks"], ["lora_r", "at least 1"]),
     ],
 )
 def test_bad_input_is_named_and_nothing_is_written(fm, content, flags, words):

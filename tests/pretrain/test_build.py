@@ -48,7 +48,7 @@ def with_a_gpus_memory(monkeypatch):
     """On a CPU the setting `offload` is not even looked at."""
     monkeypatch.setattr(
         "launcher.pretrain.build.resolve_offload",
-        lambda parallel, parameters, dims, _: resolve_offload(parallel, parameters, dims, gpu_bytes=2**30),
+        lambda parallel, state, dims, _: resolve_offload(parallel, state, dims, gpu_bytes=2**30),
     )
 
 

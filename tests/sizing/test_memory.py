@@ -21,8 +21,15 @@ REAL = [
     ("small", 4, "fp32", 4, 256, False, {"tp_size": 2}),
     ("small", 1, "bf16", 1, 64, False, {"memory_gib": 99}),
     ("small", 4, "fp32", 4, 256, "selective", {"memory_gib": 99, "grad_accum": 2}),
+    ("small", 1, "fp32", 4, 512, False, {"lora_r": 16}),
+    ("tied", 1, "bf16", 4, 256, False, {"lora_r": 8, "lora_layer": "q_proj,v_proj,head", "lora_dropout": 0.1}),
+    ("small", 4, "fp32", 2, 512, True, {"lora_r": 16, "grad_accum": 2}),
 ]
 FAKE = [
+    ("8b", 1, "bf16", 1, 4096, True, {"lora_r": 16}),
+    ("8b", 1, "bf16", 2, 2048, "auto", {"lora_r": 64, "memory_gib": 79, "grad_accum": 2}),
+    ("8b", 8, "bf16", 1, 2048, False, {"lora_r": 16, "lora_layer": "all,embedding,head"}),
+    ("70b", 8, "bf16", 1, 4096, True, {"lora_r": 16, "tp_size": 2}),
     ("8b", 8, "bf16", 1, 4096, True, {}),
     ("8b", 8, "bf16", 1, 2048, True, {"optimizer": "muon"}),
     ("8b", 8, "bf16", 1, 8192, False, {}),

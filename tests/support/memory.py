@@ -42,7 +42,7 @@ def tracked_and_estimated_bytes(ranks, fake, settings, memory_gib):
         with torch.no_grad():
             state = [*trainer.model.hf_model.parameters(), *trainer.optimizer.state_dict().values()]
             copies = trainer.model.working_copies
-            state += map(copies.of, trainer.model.hf_model.parameters()) if copies else []
+            state += map(copies.of, trainer.optimizer.parameters.values()) if copies else []
             tracker.track_external(*map(local_shard, state))
         with tracker:
             trainer.forward_backward_optimize(batches, lr=1e-3)
@@ -95,6 +95,7 @@ def _without_what_needs_values(memory_gib):
         patch.object(context, "init_device_mesh", _on_real_tensors(context.init_device_mesh)),
         patch.object(DeviceMesh, "__init__", _on_real_tensors(DeviceMesh.__init__)),
         patch.object(build, "probe", traits),
+        patch.object(build, "try_lora", lambda *_: None),
         patch.object(context, "new_control_group", lambda _: None),
         patch.object(context.DistributedContext, "all_gather", lambda _, value, group=None: [value]),
         patch.object(mfu, "peak_flops", lambda *_: 1.0),

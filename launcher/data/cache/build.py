@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.config.dataset import DataSource
 from launcher.data.cache.shards import ERRORS_KEPT, Shard, ShardFooter, ShardWriter
 from launcher.data.documents import Draft, depends_on_reach, drafts_of, encode_drafts, size_of
+from launcher.data.pairs import pair_of
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.examples import Example, to_example
 from launcher.data.sources.parts import FilePart, describe_encoding, locate, too_large
@@ -36,6 +37,8 @@ class TokenRecipe:
     max_bad_records: int
     reach: int | None = None
     """How far into a record the rows can look. It is in no key, only in the names of shards that depend on it."""
+    pair_marks: str = ""
+    """For an encoder-decoder: a digest of the special tokens around a source and a target. Otherwise empty."""
     sample: int | None = None
     """Only so many records, from the start of the source. It is in no key, so a sample needs a cache of its own."""
 
@@ -167,6 +170,8 @@ def _drafts_of(
     if isinstance(example, (BrokenRecord, DropReason)):
         return example
     try:
+        if recipe.pair_marks:
+            return [pair_of(example)]
         return drafts_of(example, tokenizer, recipe.loss_on_all, recipe.reach)
     except UnusableRecordError as problem:
         return BrokenRecord(str(problem))

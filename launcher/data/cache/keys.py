@@ -36,6 +36,7 @@ def first_rules_key(path: str, recipe: TokenRecipe, tokenizer_fingerprint: str) 
         [tokenizer_fingerprint, stage, options.src_txt, options.tgt_txt, recipe.source.layout],
         [options.text_unit, options.data_encoding],
         transform,
+        *([recipe.pair_marks] if recipe.pair_marks else []),
     ]
     return digest([settings, format_ending(path), _file_identity(path)])
 
@@ -50,7 +51,8 @@ def row_key(token_keys: Iterable[str], layout: RowLayout) -> str:
         f"packing={layout.packing}, held_out={layout.held_out_share or 0}, is_held_out={layout.is_held_out}, "
         f"num_samples={layout.num_samples})"
     )
-    return digest([list(token_keys), spelled])
+    pairs = [cutting.pairs.target_length, cutting.pairs.closing] if cutting.pairs else []
+    return digest([list(token_keys), spelled, *pairs])
 
 
 def _file_identity(path: str) -> tuple[str, int, int, str]:

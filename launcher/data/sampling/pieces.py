@@ -37,6 +37,8 @@ class RecordFate(StrEnum):
     NO_WEIGHT = "dropped: its weight is 0"
     SKIPPED_BY_TRANSFORM = "dropped: skipped by the transform"
     CUT = "cut to one row"
+    SOURCE_CUT = "source cut to max_length"
+    TARGET_CUT = "target cut to max_target_length"
     COMPACTED = "prompt compacted"
     SEGMENTED = "split into pieces"
     NOT_CHOSEN = "held out, or beyond num_samples"
@@ -51,7 +53,15 @@ class RecordFate(StrEnum):
     @property
     def is_for_length(self) -> bool:
         """Whether a longer row would have saved it."""
-        return self in (RecordFate.PROMPT_FILLS_ROW, RecordFate.TOO_LONG, RecordFate.CUT, RecordFate.OUT_OF_REACH)
+        is_cut = self in (RecordFate.CUT, RecordFate.SOURCE_CUT, RecordFate.TARGET_CUT)
+        return is_cut or self in (RecordFate.PROMPT_FILLS_ROW, RecordFate.TOO_LONG, RecordFate.OUT_OF_REACH)
+
+
+@dataclass(frozen=True)
+class PairRules:
+    target_length: int
+    closing: int
+    """The special tokens at a source's end."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,7 @@ class CuttingRules:
     seed: int
     oversize_rule: Literal["segment", "head", "drop"] = "segment"
     do_compact: bool = False
+    pairs: PairRules | None = None
 
     @property
     def reach(self) -> int:
@@ -78,6 +89,8 @@ def cut_records(
 
     `records` is [records] of the shard's index, and `offsets` [records] says where each one's tokens start.
     """
+    if rules.pairs:
+        return _cut_pairs(records, offsets, shard, rules, rules.pairs)
     limit = rules.max_length
     # Until the pieces are made, every array is [records].
     count = records["length"].astype(np.int64) - 1
@@ -109,7 +122,7 @@ def cut_records(
     record = np.repeat(np.arange(len(records)), pieces_per_record)  # [pieces]: whose piece it is,
     number = positions_within(pieces_per_record)  # [pieces]: and which of them.
     pieces = np.empty(len(record), PIECE)
-    pieces["key"] = mix(mix(records["hash"][record] ^ np.uint64(mix_numbers(rules.seed))) + number.astype(np.uint64))
+    pieces["key"] = _keys(records["hash"][record], number.astype(np.uint64), rules.seed)
     pieces["offset"] = offsets[record] + number * limit
     pieces["shard"] = shard
     pieces["count"] = np.minimum((count - hole)[record] - number * limit, limit)
@@ -117,3 +130,31 @@ def cut_records(
     pieces["hole_at"] = hole_at[record]
     pieces["hole"] = hole[record]
     return pieces, Counter({fate: int(met.sum()) for fate, met in fates.items()})
+
+
+def _keys(hashes: NDArray[np.uint64], numbers: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    return mix(mix(hashes ^ np.uint64(mix_numbers(seed))) + numbers)
+
+
+def _cut_pairs(
+    records: NDArray[np.void], offsets: NDArray[np.int64], shard: int, rules: CuttingRules, pairs: PairRules
+) -> tuple[Pieces, Counter[RecordFate]]:
+    """A source loses its end, or under do_compact its middle. A target that is cut has no end token to learn."""
+    source = records["prompt"].astype(np.int64) + 1  # [records], as all are.
+    target = records["length"] - source
+    hole = np.maximum(source - rules.max_length, 0)
+    is_kept = ((hole == 0) & (target <= pairs.target_length)) | (rules.oversize_rule != "drop")
+    pieces = np.empty(len(records), PIECE)
+    pieces["key"] = _keys(records["hash"], np.zeros(len(records), np.uint64), rules.seed)
+    pieces["offset"] = offsets
+    pieces["shard"] = shard
+    pieces["count"] = source - hole + np.minimum(target, pairs.target_length) - 1
+    pieces["prompt"] = source - hole - 1
+    pieces["hole_at"] = rules.max_length // 2 if rules.do_compact else rules.max_length - pairs.closing
+    pieces["hole"] = hole
+    fates = {
+        RecordFate.TOO_LONG: ~is_kept,
+        RecordFate.SOURCE_CUT: is_kept & (hole > 0),
+        RecordFate.TARGET_CUT: is_kept & (target > pairs.target_length),
+    }
+    return pieces[is_kept], Counter({fate: int(met.sum()) for fate, met in fates.items()})

@@ -86,6 +86,10 @@ class Tokenizer(ABC):
         first, second = self.encode(["a", "b"])
         return self.decode([*map(int, first), *map(int, second)]).strip() == "a b"
 
+    def encode_side(self, texts: list[str], is_target: bool) -> list[list[int]]:
+        """The ids of an encoder-decoder's sources or targets, with the special tokens that the tokenizer adds."""
+        return [[*self.opening, *map(int, ids)] for ids in self.encode(texts)]
+
     def encode_continuation(self, text: str) -> list[int]:
         """The ids of a text that follows other tokens directly."""
         anchor, whole = (list(ids) for ids in self.encode([ANCHOR, ANCHOR + text]))
@@ -300,6 +304,17 @@ class HuggingFaceTokenizer(Tokenizer):
         if self.fast:
             return self.fast.encode(texts)
         return [self.wrapped.encode(text, add_special_tokens=False) for text in texts]
+
+    def encode_side(self, texts: list[str], is_target: bool) -> list[list[int]]:
+        # A target may have another language's tag, or a vocabulary of its own.
+        try:
+            encoded = (
+                self.wrapped(text_target=texts, verbose=False) if is_target else self.wrapped(texts, verbose=False)
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            hint = "If it needs languages, set src_lang and tgt_lang in its tokenizer_config.json."
+            raise InputError(f"The tokenizer {self.name} cannot encode a pair: {first_line(error)}", hint) from None
+        return list(encoded["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
         return self.fast.decode(ids) if self.fast else str(self.wrapped.decode(ids))

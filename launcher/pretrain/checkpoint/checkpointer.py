@@ -13,7 +13,6 @@ from launcher.pretrain.checkpoint.hf_files import HfFiles
 from launcher.pretrain.checkpoint.load import by_checkpoint_key, load_checkpoint, shared_damage
 from launcher.pretrain.checkpoint.save import CheckpointWriter
 from launcher.pretrain.distributed.parallel_model import ParallelModel
-from launcher.pretrain.model.structure import stored_tensors
 from launcher.pretrain.optim.base import Optimizer
 from launcher.runs import checkpoints
 from launcher.runs.checkpoints import Checkpoint
@@ -45,7 +44,7 @@ class Checkpointer:
         self.folder = folder
         self.settings = settings
         self.context = model.context
-        self.hf_model = model.hf_model
+        self.model = model
         self.optimizer = optimizer
         self.hf_files = functools.cache(hf_files)
         self.precision = precision
@@ -88,7 +87,7 @@ class Checkpointer:
             files={},
             sound=is_checked and not state.open_spike,
         )
-        tensors = by_checkpoint_key(stored_tensors(self.hf_model)) | self.optimizer.state_dict()
+        tensors = by_checkpoint_key(self.model.saved_weights()) | self.optimizer.state_dict()
         in_background = self.settings.async_save and not wait
         self._writer.write(tensors, manifest, in_background)
         self._latest = ExportMark(step=state.step, sequence=self._sequence)
@@ -119,7 +118,7 @@ class Checkpointer:
         for checkpoint in self.sound_before(step):
             is_same_data = checkpoint.manifest.data == self.manifest.data
             if is_same_data and not shared_damage(checkpoint, self.context):
-                load_checkpoint(checkpoint, stored_tensors(self.hf_model), self.optimizer.state_dict(), strict=True)
+                load_checkpoint(checkpoint, self.model.saved_weights(), self.optimizer.state_dict(), strict=True)
                 self.optimizer.set_steps_taken(checkpoint.manifest.state.adam_step)
                 self._latest = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
                 return checkpoint.manifest.state
@@ -130,8 +129,7 @@ class Checkpointer:
         assert self._latest
         began = time.perf_counter()
         export_live_model(
-            self.hf_model,
-            self.context,
+            self.model,
             hf_files=self.hf_files() if self.context.is_main else {},
             target=self.folder / FINAL,
             precision=self.precision,

@@ -1,12 +1,14 @@
-"""Getting a model out: safetensors that plain transformers opens, or the old trainer's `.pt`."""
+"""Getting a model out: safetensors that plain transformers opens, an adapter for peft, or the old trainer's `.pt`."""
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors
@@ -22,17 +24,24 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from launcher import progress
-from launcher.config.model_folder import CONFIG_NAME
+from launcher.config.model import load_model_spec
+from launcher.config.model_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from launcher.config.training import Precision
-from launcher.errors import LaunchError
+from launcher.errors import InputError, LaunchError
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
 from launcher.pretrain.checkpoint.layout import SavedLayout
-from launcher.pretrain.checkpoint.load import by_checkpoint_key, read_tensors, stored_weights
+from launcher.pretrain.checkpoint.load import lazy_weights
 from launcher.pretrain.checkpoint.shard_files import explaining_write_errors
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.pretrain.model.build import config_from, empty_model
+from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.lora.base import open_base_of
+from launcher.pretrain.lora.for_peft import BASE_FOLDER, opens_as_trained, peft_config, peft_tensors
+from launcher.pretrain.lora.layers import merged, without_matrices
+from launcher.pretrain.lora.stored import PEFT_WEIGHT_NAMES
+from launcher.pretrain.model.build import build_meta_model, config_from, empty_model, load_config
 from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
 from launcher.pretrain.model.structure import DTYPES, stored_tensors
+from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
 from launcher.retry import retrying
 from launcher.runs.checkpoints import Checkpoint, commit, unfinished_folder
 from launcher.runs.integrity import checksum_damage, size_and_checksum
@@ -47,45 +56,36 @@ logger = logging.getLogger(__name__)
 MAX_FILE_PARAMETERS = 2**30
 """Of one safetensors file, and so of what an export holds in memory. A block is never split, however large."""
 
-TensorReader = Callable[[list[str]], dict[str, Tensor]]
-"""Gives the named weights whole, on the CPU, in the types that the export has for them."""
-
 
 def export_live_model(
-    model: PreTrainedModel,
-    context: DistributedContext,
-    *,
-    hf_files: HfFiles,
-    target: Path,
-    precision: Precision,
-    mark: ExportMark,
+    model: ParallelModel, *, hf_files: HfFiles, target: Path, precision: Precision, mark: ExportMark
 ) -> None:
     """Exports a model that is being trained. Every rank calls this; rank 0 writes, and alone needs `hf_files`."""
-    weights = stored_tensors(model)
+    hf_model, context = model.hf_model, model.context
     dtype = DTYPES[precision]
-    empty = None if model.is_custom_code() else empty_model(type(model), model.config, dtype)
-    layout = SavedLayout(weights, empty, dtype)
+    empty = None if hf_model.is_custom_code() else empty_model(type(hf_model), hf_model.config, dtype)
 
-    def gather(names: list[str]) -> dict[str, Tensor]:
-        gathered = {}
-        for name in names:
-            tensor = weights[name].to(context.device, layout.weights[name].dtype)
-            if isinstance(tensor, DTensor):
-                tensor = tensor.full_tensor()
-            if context.is_main:
-                gathered[name] = tensor.cpu()
-            progress.report(phase=progress.SAVING)
-        return gathered
+    def gather(shard: Tensor) -> Tensor:
+        progress.report(phase=progress.SAVING)
+        tensor = shard.to(context.device)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
+    weights = {
+        name: LazyTensor(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), functools.partial(gather, shard))
+        for name, shard in stored_tensors(hf_model).items()
+    }
+    if model.lora:
+        weights = merged(weights, model.lora.adapter, hf_model)
+    layout = _layout_of(weights, empty, dtype)
     if context.is_main:
         config = _for_auto_model(_config_in(dtype, hf_files))
         if config != json.loads(hf_files[CONFIG_NAME]):  # Left as it is, it can stand in for a checkpoint's.
             hf_files = hf_files | {CONFIG_NAME: _json_bytes(config)}
         with _new_export(target, hf_files, mark) as folder:
-            _write_safetensors(folder, layout, gather)
+            _write_safetensors(folder, layout, weights)
     else:
-        for names in _split_into_files(layout).values():
-            gather(names)
+        for name in itertools.chain(*_split_into_files(layout).values()):
+            weights[name].read()
     context.barrier()
 
 
@@ -97,21 +97,71 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     dtype = DTYPES[precision or checkpoint.manifest.precision]
     hf_files = _side_files_of(checkpoint)
     config = _config_in(dtype, hf_files)
-    hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config) if format == "fm9g" else _for_auto_model(config))
-    layout = SavedLayout(stored_weights(checkpoint), _empty_model_of(checkpoint, config, dtype), dtype)
-
-    def read(names: list[str]) -> dict[str, Tensor]:
-        tensors = {name: torch.empty_like(layout.weights[name], device="cpu") for name in names}
-        read_tensors(checkpoint, by_checkpoint_key(tensors))
-        return tensors
-
+    hf_files[CONFIG_NAME] = _json_bytes(_for_auto_model(config))
     mark = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
+    if format == "peft":
+        _export_adapter(checkpoint, target, hf_files, mark, precision)
+        return
+
+    weights = lazy_weights(checkpoint)
+    if checkpoint.manifest.adapter:
+        model = _meta_model_of(checkpoint, hf_files)
+        weights = merged(_base_of(checkpoint, model) | weights, checkpoint.manifest.adapter, model)
+    layout = _layout_of(weights, _empty_model_of(checkpoint, config, dtype), dtype)
+    if format == "fm9g":
+        hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config))
     with _new_export(target, hf_files, mark) as folder:
         if format == "fm9g":
             with replacing(folder / f"fm9g_live_checkpoint-{checkpoint.step}.pt") as file:
-                torch.save(weights_to_fm9g(read(list(layout.weights))), file)
+                torch.save(weights_to_fm9g(_read(weights, list(weights), layout)), file)
         else:
-            _write_safetensors(folder, layout, read)
+            _write_safetensors(folder, layout, weights)
+
+
+def _export_adapter(
+    checkpoint: Checkpoint, target: Path, hf_files: HfFiles, mark: ExportMark, precision: Precision | None
+) -> None:
+    """Where transformers could not open the base as it was trained, the export has that too, in a folder within."""
+    manifest = checkpoint.manifest
+    if not (manifest.adapter and manifest.base):
+        raise InputError(f"{checkpoint.path} has no adapter: all its weights were trained.", "Use --format hf.")
+    model = _meta_model_of(checkpoint, hf_files)
+    own, base = lazy_weights(checkpoint), _base_of(checkpoint, model)
+    needs_base = not (opens_as_trained(manifest) and without_matrices(own).keys() <= base.keys())
+    base_name = str(target.absolute() / BASE_FOLDER) if needs_base else manifest.base.name
+    files = {name: content for name, content in hf_files.items() if name != CONFIG_NAME}
+    files[ADAPTER_CONFIG_NAME] = _json_bytes(peft_config(manifest, model, base_name))
+    if needs_base:
+        files |= {f"{BASE_FOLDER}/{name}": content for name, content in hf_files.items()}
+    with _new_export(target, files, mark.model_copy(update={"base": None if needs_base else manifest.base})) as folder:
+        tensors = peft_tensors(own, manifest.adapter, model, DTYPES[precision or "fp32"])
+        retrying(lambda: _write_safetensors_file(folder / PEFT_WEIGHT_NAMES[0], tensors), f"write {target}")
+        if needs_base:
+            dtype, weights = DTYPES[precision or manifest.precision], without_matrices(own) | base
+            empty = _empty_model_of(checkpoint, json.loads(hf_files[CONFIG_NAME]), dtype)
+            _write_safetensors(folder / BASE_FOLDER, _layout_of(weights, empty, dtype), weights)
+
+
+def _meta_model_of(checkpoint: Checkpoint, hf_files: HfFiles) -> PreTrainedModel:
+    """It tells where the tensors of an adapter's base belong. Code that the run trusted is trusted here."""
+    trust_remote_code = bool(checkpoint.manifest.settings["trust_remote_code"])
+    with tempfile.TemporaryDirectory() as folder:
+        write_hf_files(hf_files, Path(folder))
+        spec = load_model_spec(folder)
+        return build_meta_model(spec, load_config(spec, 0, trust_remote_code), 0, trust_remote_code)
+
+
+def _base_of(checkpoint: Checkpoint, model: PreTrainedModel) -> LazyWeights:
+    return open_base_of(checkpoint, model, DistributedContext(torch.device("cpu")))[0]
+
+
+def _layout_of(weights: LazyWeights, empty: PreTrainedModel | None, dtype: torch.dtype) -> SavedLayout:
+    return SavedLayout({name: tensor.meta for name, tensor in weights.items()}, empty, dtype)
+
+
+def _read(weights: LazyWeights, names: list[str], layout: SavedLayout) -> dict[str, Tensor]:
+    """On the CPU, in the types that the export has for them."""
+    return {name: weights[name].read().to("cpu", layout.weights[name].dtype) for name in names}
 
 
 def _side_files_of(checkpoint: Checkpoint) -> HfFiles:
@@ -145,7 +195,8 @@ def _for_auto_model(config: JsonObject) -> JsonObject:
 
 def _empty_model_of(checkpoint: Checkpoint, config: JsonObject, dtype: torch.dtype) -> PreTrainedModel | None:
     """None if the model was trained with code of its own, which the checkpoint then has. It is not run here."""
-    module, _, _ = config.get("auto_map", {}).get("AutoModelForCausalLM", "").rpartition(".")
+    opener = "AutoModelForSeq2SeqLM" if config.get("is_encoder_decoder") else "AutoModelForCausalLM"
+    module, _, _ = config.get("auto_map", {}).get(opener, "").rpartition(".")
     if f"{module}.py" in checkpoint.manifest.files:
         return None
     (name,) = config["architectures"]
@@ -184,12 +235,12 @@ def _split_into_files(layout: SavedLayout) -> dict[str, list[str]]:
     return {file: [name for key in keys for name in parts[key]] for file, keys in split.filename_to_tensors.items()}
 
 
-def _write_safetensors(folder: Path, layout: SavedLayout, read: TensorReader) -> None:
+def _write_safetensors(folder: Path, layout: SavedLayout, weights: LazyWeights) -> None:
     files = _split_into_files(layout)
     weight_map: dict[str, str] = {}
     total_size = 0
     for file_name, names in files.items():
-        tensors = layout.convert(read(names))
+        tensors = layout.convert(_read(weights, names, layout))
         retrying(functools.partial(_write_safetensors_file, folder / file_name, tensors), f"write {file_name}")
         weight_map |= dict.fromkeys(tensors, file_name)
         total_size += sum(tensor.nbytes for tensor in tensors.values())
@@ -207,7 +258,7 @@ def _write_safetensors_file(path: Path, tensors: dict[str, Tensor]) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
     # safetensors makes its files private, whatever the umask.
-    shutil.copymode(path.with_name(CONFIG_NAME), path)
+    shutil.copymode(next(path.parent.glob("*config.json")), path)
     with path.open("rb") as written:
         os.fsync(written.fileno())
 

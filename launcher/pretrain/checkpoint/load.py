@@ -1,5 +1,6 @@
 """Choosing a checkpoint by its content, and reading it on any layout of ranks."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,7 @@ from launcher import progress
 from launcher.config.training import CheckpointSettings
 from launcher.errors import FailureKind, InputError, first_line
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
 from launcher.pretrain.model.weights import matching_tensors, shapes_of
 from launcher.retry import StorageError, retrying
 from launcher.runs.checkpoints import Checkpoint
@@ -103,6 +105,18 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
         for key, entry in entries.items()
         if key.startswith(WEIGHT_PREFIX) and isinstance(entry, dcp.TensorStorageMetadata)
     }
+
+
+def lazy_weights(checkpoint: Checkpoint) -> LazyWeights:
+    """Its weights, each to be read whole."""
+
+    def read(name: str, meta: Tensor) -> Tensor:
+        tensor = torch.empty_like(meta, device="cpu")
+        read_tensors(checkpoint, by_checkpoint_key({name: tensor}))
+        return tensor
+
+    stored = stored_weights(checkpoint)
+    return {name: LazyTensor(meta, functools.partial(read, name, meta)) for name, meta in stored.items()}
 
 
 def by_checkpoint_key(weights: dict[str, Tensor]) -> dict[str, Tensor]:

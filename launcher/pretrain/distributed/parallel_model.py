@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.working_copies import WorkingCopies
-from launcher.pretrain.model.structure import trained_parameters
+from launcher.pretrain.lora.layers import Lora
+from launcher.pretrain.model.structure import stored_tensors, trained_parameters
 from launcher.sizing.policy import defers_reduction
 
 T = TypeVar("T")
@@ -41,11 +42,17 @@ class ParallelModel:
     keeps_weights: bool = False
     """Whether the weights that it computes with stay in memory all through a step."""
     working_copies: WorkingCopies | None = None
+    lora: Lora | None = None
 
     @property
     def hf_model(self) -> PreTrainedModel:
         """The transformers model. Call it, or compute with its parameters, only within `run`."""
         return self.root.model
+
+    def saved_weights(self) -> dict[str, Tensor]:
+        """Those that a checkpoint holds: all, or with LoRA all that its base cannot supply."""
+        supplied = self.lora.in_base - trained_parameters(self.hf_model).keys() if self.lora else frozenset()
+        return {name: tensor for name, tensor in stored_tensors(self.hf_model).items() if name not in supplied}
 
     def run(self, compute: Callable[[], T]) -> T:
         """A forward pass. The tensors that `compute` returns can be differentiated."""

@@ -13,6 +13,7 @@ from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
 from launcher.pretrain.distributed.tensor_parallel import apply_tensor_parallel, tensor_parallel_plan
 from launcher.pretrain.distributed.working_copies import WorkingCopies
+from launcher.pretrain.lora.layers import Lora, apply_lora
 from launcher.pretrain.model.build import cast_constants
 from launcher.pretrain.model.head import SeparateHead, is_plain_head
 from launcher.pretrain.model.recipe import ModelRecipe
@@ -34,6 +35,7 @@ def parallelize(
     precision: Precision,
     offload: bool,
     keeps_weights: bool = False,
+    lora: Lora | None = None,
 ) -> ParallelModel:
     """Takes a model whose matrices are on the meta device. What `pretrained` lacks is initialised by `recipe`.
 
@@ -41,7 +43,7 @@ def parallelize(
     on the number of ranks.
     """
     tp_plan = tensor_parallel_plan(model.config, context.dims.tp)
-    uses_fsdp = context.world_size > 1 or offload or (precision != "fp32" and not keeps_weights)
+    uses_fsdp = context.world_size > 1 or offload or (precision != "fp32" and not keeps_weights and not lora)
 
     def materialize(prefix: str, modules: dict[str, nn.Module]) -> None:
         tensors = _allocate(modules, context.device)
@@ -51,15 +53,16 @@ def parallelize(
             recipe.init_weights(model, modules)
         for name in tensors.keys() & pretrained.keys():
             tensors[name].copy_(pretrained[name].read())
+        if lora:
+            apply_lora(model, modules, lora, pretrained, seed, DTYPES[precision])
 
     cast_constants(model, DTYPES[precision])
     blocks = _separable_blocks(model)
     in_blocks = {module for block in blocks.values() for module in block.modules()}
     outside_blocks = {name: module for name, module in model.named_modules() if module not in in_blocks}
     for prefix, block in blocks.items():
-        modules = dict(block.named_modules(prefix=prefix))
-        materialize(prefix, modules)
-        apply_tensor_parallel(modules, tp_plan, context)
+        materialize(prefix, dict(block.named_modules(prefix=prefix)))
+        apply_tensor_parallel(dict(block.named_modules(prefix=prefix)), tp_plan, context)
         if uses_fsdp:
             _apply_fsdp(block, context, precision, offload, keeps_weights)
         progress.report(phase=progress.STARTING)
@@ -76,7 +79,7 @@ def parallelize(
         _apply_fsdp(root, context, precision, offload, stays_gathered=True)
     progress.report(phase=progress.STARTING)
     working_copies = WorkingCopies(model, DTYPES[precision]) if precision != "fp32" and not uses_fsdp else None
-    return ParallelModel(root, context, keeps_weights, working_copies)
+    return ParallelModel(root, context, keeps_weights, working_copies, lora)
 
 
 def _separable_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:

@@ -50,7 +50,17 @@ def apply_tensor_parallel(modules: dict[str, nn.Module], plan: TensorParallelPla
         if style == SHARED_BY_HEADS:
             _all_reduce_parameter_grads(module, context.tp_group)
         elif style:
-            parallelize_module(module, context.tp_mesh, STYLES[style](), src_data_rank=None)
+            for layer in _layers_to_split(module, style):
+                parallelize_module(layer, context.tp_mesh, STYLES[style](), src_data_rank=None)
+
+
+def _layers_to_split(module: nn.Module, style: str) -> list[nn.Module]:
+    """Of an adapter, the matrix on the side that is split. The split layer's own sum over the ranks then gives the
+    other matrix its whole gradient on each rank, so that its copies stay equal."""
+    if not hasattr(module, "base_layer"):
+        return [module]
+    matrix = "lora_B.default" if style.startswith("colwise") else "lora_A.default"
+    return [module.get_submodule("base_layer"), module.get_submodule(matrix)]
 
 
 def tp_share(per_target: Tensor, context: DistributedContext) -> Tensor:

@@ -26,7 +26,7 @@ class WorkingCopies:
             (module, name, master)
             for module in model.modules()
             for name, master in module.named_parameters(recurse=False, remove_duplicate=False)
-            if master.is_floating_point()
+            if master.is_floating_point() and master.dtype != dtype  # LoRA's frozen weights need no copy.
         ]
         for master in dict.fromkeys(master for _, _, master in self._places):  # A tied one has several places.
             copy = nn.Parameter(torch.empty_like(master, dtype=dtype), master.requires_grad)

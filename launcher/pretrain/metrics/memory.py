@@ -5,7 +5,8 @@ import torch
 
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.runs.metrics import MemoryPeak
-from launcher.sizing.memory import Workload, estimate_memory
+from launcher.sizing.memory import estimate_memory
+from launcher.sizing.workload import Workload
 
 
 class MemoryMonitor:

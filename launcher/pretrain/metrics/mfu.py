@@ -17,32 +17,40 @@ from launcher.sizing.shape import training_flops
 @dataclass(frozen=True)
 class MfuMeter:
     matrix_parameters: int
-    """Those that every token is multiplied by."""
+    """Those that every token is multiplied by. A frozen one counts two thirds, since it gets no gradient."""
     attention_width: int
     """heads x head_dim, summed over the layers."""
     peak_flops: float
     """Per second, of all ranks."""
+    decoder_parameters: int = 0
+    """Of an encoder-decoder's, those that only its targets are multiplied by. Only its sources meet the others."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, context: DistributedContext, cache_dir: str) -> "MfuMeter":
+        decoder = [model.get_decoder(), model.get_output_embeddings()] if model.config.is_encoder_decoder else []
         return cls(
             _matrix_parameters(model),
             _attention_width(model.config),
             context.world_size * peak_flops(context.device, cache_dir),
+            sum(map(_matrix_parameters, decoder)),
         )
 
     def mfu(self, totals: Totals, seconds: float) -> float:
         # The length of the document that the average token is in.
         document_length = totals.attention_pairs / max(1, totals.tokens)
-        flops = totals.tokens * training_flops(self.matrix_parameters, self.attention_width, document_length)
+        matrices: float = self.matrix_parameters
+        if self.decoder_parameters:
+            share = totals.targets / max(1, totals.tokens)
+            matrices = share * self.decoder_parameters + (1 - share) * (matrices - self.decoder_parameters)
+        flops = totals.tokens * training_flops(matrices, self.attention_width, document_length)
         return flops / seconds / self.peak_flops
 
 
-def _matrix_parameters(model: PreTrainedModel) -> int:
+def _matrix_parameters(model: nn.Module) -> int:
     """Without the embeddings, which are only looked up. One that is also the head counts as that."""
     others = (module for module in model.modules() if not isinstance(module, nn.Embedding))
     matrices = {matrix for module in others for matrix in module.parameters(recurse=False) if matrix.ndim > 1}
-    return sum(matrix.numel() for matrix in matrices)
+    return sum(matrix.numel() * (3 if matrix.requires_grad else 2) for matrix in matrices) // 3
 
 
 def _attention_width(config: PreTrainedConfig) -> int:

@@ -28,7 +28,7 @@ USE_THE_BASE = "Start from the base model; or merge the two yourself, and name t
 @torch.no_grad()
 def merge_adapter(adapter: str, base: LazyWeights, model: PreTrainedModel, strict: bool) -> LazyWeights:
     """`base` with the adapter's changes, a tied parameter under each of its names. The rank holds it all, in fp32."""
-    check_has_peft(adapter)
+    check_has_peft(f"The adapter {adapter}")
     for file in Path(adapter).glob("adapter_model.*"):
         check_is_downloaded(file)
     # An adapter of a tied head leaves the embedding alone, so each name needs numbers of its own.

@@ -5,24 +5,26 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
-from launcher.config.model import CAUSAL_ONLY, ModelSpec, load_model_spec
+from launcher.config.model import OTHER_MODELS, ModelSpec, load_model_spec
 from launcher.config.model_folder import CONFIG_NAME
 from launcher.errors import InputError, first_line
 from launcher.pretrain.model.fm9g import Fm9gRecipe
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.tensor_files import download_adapter_config
+from launcher.pretrain.model.tying import untie_head
 from launcher.storage import JsonObject
 
 
@@ -45,14 +47,15 @@ def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> Pr
         raise
     except Exception as error:  # From the hub, a validator, or the model's own code.
         raise _cannot_build(spec, error) from None
-    if config.is_encoder_decoder:
-        raise InputError(f"{spec.name} is an encoder-decoder model.", CAUSAL_ONLY)
     config.return_dict = True  # Our code reads outputs by name.
-    has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_class:
-        problem = f"{spec.name} is a {config.model_type}, which AutoModelForCausalLM does not open."
-        raise InputError(problem, CAUSAL_ONLY)
+    opener = auto_class(config)
+    if type(config) not in opener._model_mapping and opener.__name__ not in getattr(config, "auto_map", ()):
+        raise InputError(f"{spec.name} is a {config.model_type}, which {opener.__name__} does not open.", OTHER_MODELS)
     return config
+
+
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForSeq2SeqLM]:
+    return cast(type, AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
 
 
 def config_from(values: JsonObject) -> PreTrainedConfig:
@@ -67,9 +70,11 @@ def build_meta_model(spec: ModelSpec, config: PreTrainedConfig, seed: int, trust
     torch.manual_seed(seed)
     try:
         with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     except Exception as error:  # A constructor checks its config by using it.
         raise _cannot_build(spec, error) from None
+    if config.is_encoder_decoder and spec.config.get("tie_word_embeddings") is False:
+        untie_head(model)
     recipe_for(spec).adapt(model)
     return model
 
@@ -102,6 +107,4 @@ def _cannot_build(spec: ModelSpec, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
         return InputError(f"{spec.name} comes with code of its own.", "If you trust it, pass --trust_remote_code.")
     reason = " ".join(str(error).split())[:300] or first_line(error)
-    return InputError(
-        f"Cannot build a causal language model from {spec.name}: {reason}", "Check the name and the config."
-    )
+    return InputError(f"Cannot build a language model from {spec.name}: {reason}", "Check the name and the config.")

@@ -19,7 +19,8 @@ class TrainingFloat8Linear(Float8Linear):  # type: ignore[misc]
 def apply_float8(block: nn.Module, device: torch.device) -> int:
     """Converts the linear layers whose sizes allow it, and returns their number. A CPU emulates the products."""
     config = Float8LinearConfig(emulate=device.type != "cuda", pad_inner_dim=True)
-    layers = [module for module in block.modules() if type(module) is nn.Linear]
+    # An adapter's products are too thin to gain by it.
+    layers = [module for name, module in block.named_modules() if type(module) is nn.Linear and ".lora_" not in name]
     layers = [layer for layer in layers if layer.in_features % TILE == layer.out_features % TILE == 0]
     for layer in layers:
         # torchao would put a new module in its place, which FSDP and the working copies would not fill.

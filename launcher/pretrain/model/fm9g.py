@@ -64,8 +64,8 @@ class Fm9gRecipe(ModelRecipe):
                     parameter.normal_(0, self.config.init_std / math.sqrt(width_factor))
 
     def lr_multiplier(self, name: str, parameter: Tensor) -> float:
-        """muP lowers the rate of each block's seven matrices."""
-        if _is_in_block(name) and parameter.ndim == 2:
+        """muP lowers the rate of each block's seven matrices, but not that of their adapters."""
+        if _is_in_block(name) and parameter.ndim == 2 and ".lora_" not in name:
             return 1 / self.config.width_factor
         return 1.0
 

@@ -155,6 +155,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         vocabulary = len(weight)
+        is_head_trained = ctx.needs_input_grad[1]
         if kernels.pads_vocabulary and vocabulary % ALIGNED_VOCABULARY:
             padding = weight.new_zeros(-vocabulary % ALIGNED_VOCABULARY, weight.shape[1])
             weight = torch.cat([weight, padding])  # (columns, width)
@@ -172,12 +173,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             del logits  # These two are the largest tensors of a step, so each goes as soon as it can.
             if needs_grad:
                 grad_hidden[chunk] = linear(grad_logits, weight.T)
+            if needs_grad and is_head_trained:
                 grad_weight = _add_weight_grad(grad_weight, grad_logits, hidden[chunk], kernels)
             del grad_logits
         if needs_grad:
-            if grad_weight is None:  # This rank has no target.
+            if grad_weight is None and is_head_trained:  # This rank has no target.
                 grad_weight = torch.zeros_like(weight)
-            ctx.grads = grad_hidden, grad_weight[:vocabulary]
+            ctx.grads = grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
@@ -185,6 +187,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_total: Tensor, _grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.grads
         ctx.grads = None  # With no other owner, autograd takes them over without a copy.
+        if grad_weight is None:
+            return grad_hidden.mul_(grad_total), None, None, None, None, None
         # One pass scales it, casts it and lays it out as the weight is.
         is_as_weight = grad_weight.dtype == grad_hidden.dtype and grad_weight.is_contiguous()
         scaled = grad_weight if is_as_weight else grad_hidden.new_empty(grad_weight.shape)

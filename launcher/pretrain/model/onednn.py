@@ -37,16 +37,17 @@ _linear_op.register_fake(lambda inputs, weight, _: inputs.new_empty(*inputs.shap
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         return onednn_linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         flat_grad = grad_output.reshape(-1, grad_output.shape[-1])  # (tokens, out)
-        flat_inputs = inputs.reshape(-1, inputs.shape[-1])  # (tokens, in)
-        grad_weight = onednn_weight_grad(flat_grad, flat_inputs).contiguous()
-        grad_inputs = onednn_linear(grad_output, weight.T)
+        grad_weight = None
+        if inputs is not None:
+            grad_weight = onednn_weight_grad(flat_grad, inputs.reshape(-1, inputs.shape[-1])).contiguous()
+        grad_inputs = onednn_linear(grad_output, weight.T) if ctx.needs_input_grad[0] else None
         grad_bias = flat_grad.sum(0) if ctx.needs_input_grad[2] else None
         return grad_inputs, grad_weight, grad_bias
 

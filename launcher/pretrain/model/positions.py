@@ -5,7 +5,7 @@ import logging
 import os
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from launcher import progress
 from launcher.config.job import TrainJob
@@ -18,6 +18,7 @@ from launcher.config.positions import (
     positions_of,
     with_max_length,
 )
+from launcher.pretrain.model.build import auto_class
 from launcher.storage import JsonObject
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,6 @@ def _weights_depend_on(key: str, config: PreTrainedConfig) -> bool:
     longer = copy.deepcopy(config)
     setattr(longer.get_text_config(), key, 2 * getattr(config.get_text_config(), key))
     with torch.device("meta"):
-        models = [AutoModelForCausalLM.from_config(one, trust_remote_code=True) for one in (config, longer)]
+        models = [auto_class(one).from_config(one, trust_remote_code=True) for one in (config, longer)]
     usual, extended = ([tensor.shape for tensor in model.state_dict().values()] for model in models)
     return usual != extended

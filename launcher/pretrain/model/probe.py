@@ -1,27 +1,25 @@
 """Finding out, by trying, how a model can be trained. Packed documents leak silently in some."""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
-from launcher.config.model import CAUSAL_ONLY
+from launcher.config.model import OTHER_MODELS
 from launcher.data.sampling.mixture import Batch
 from launcher.data.tokenizers.encode import Tokens
 from launcher.errors import InputError, first_line
 from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.model.agreement import Tolerances, agree, tolerances_of
 from launcher.pretrain.model.attention import VARLEN_ATTENTION, own_attention, set_attention
 from launcher.pretrain.model.head import is_plain_head, with_head_weight
 from launcher.pretrain.model.inputs import FIRST_ORDINARY_ID, Collator
 from launcher.pretrain.model.loss import LMHead
 from launcher.pretrain.model.packing import RECORDING_ATTENTION, AttentionCalls, packing_candidates
-from launcher.pretrain.model.structure import has_experts
+from launcher.pretrain.model.probe_pairs import probe_encoder_decoder
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 
 DOCUMENT_LENGTH = 8
@@ -36,12 +34,15 @@ def probe(model: ParallelModel, max_length: int, in_fp32: bool) -> ModelTraits:
     Every rank calls this, and gets the same answer. Raises InputError for a model that does not run, or is not causal.
     """
     model_type = model.hf_model.config.model_type
-    trials = _Trials(model, max_length, _tolerances(model.hf_model.config, in_fp32))
+    if model.hf_model.config.is_encoder_decoder:
+        with _explaining_failure(model_type, in_fp32):
+            return probe_encoder_decoder(model, max_length, tolerances_of(model.hf_model.config, in_fp32))
+    trials = _Trials(model, max_length, tolerances_of(model.hf_model.config, in_fp32))
     model.root.eval()
     with _explaining_failure(model_type, in_fp32):
         is_causal = trials.is_causal()
     if not is_causal:
-        raise InputError(f"This {model_type} model sees later tokens, so it is no causal model.", CAUSAL_ONLY)
+        raise InputError(f"This {model_type} model sees later tokens, so it is no causal model.", OTHER_MODELS)
     lm_head = trials.matching_lm_head()
     candidates = packing_candidates(model.hf_model, max_length)
     isolation = Isolation.UNPACKED
@@ -73,28 +74,10 @@ def _explaining_failure(model_type: str, in_fp32: bool) -> Iterator[None]:
         raise InputError(problem, "Pass --precision fp32.") from None
 
 
-@dataclass(frozen=True)
-class _Tolerances:
-    """How far two sets of logits may differ, as a share of their spread."""
-
-    same_kernels: float
-    other_attention: float
-    other_head: float
-
-
-def _tolerances(config: PreTrainedConfig, in_fp32: bool) -> _Tolerances:
-    if in_fp32:
-        return _Tolerances(same_kernels=1e-5, other_attention=1e-2, other_head=1e-4)
-    # Equal shapes round alike, but for experts, whose batches depend on every token.
-    same_kernels = 3e-2 if has_experts(config) else 1e-3
-    # In 16 bits a deep, untrained model magnifies rounding until two attention kernels barely agree.
-    return _Tolerances(same_kernels=same_kernels, other_attention=math.inf, other_head=2e-2)
-
-
 class _Trials:
     """Forward passes on three short documents of random tokens."""
 
-    def __init__(self, model: ParallelModel, max_length: int, tolerances: _Tolerances) -> None:
+    def __init__(self, model: ParallelModel, max_length: int, tolerances: Tolerances) -> None:
         self.model = model
         self.max_length = max_length
         self.attention_calls = AttentionCalls()
@@ -112,12 +95,14 @@ class _Trials:
         """Whether the start of a document is blind to a change in its end."""
         original = self._logits(Isolation.UNPACKED, self.first)[: self.common_length]
         altered = self._logits(Isolation.UNPACKED, self.altered_first)[: self.common_length]
-        return self._agree(original, altered, self.tolerances.same_kernels)
+        return agree(original, altered, self.tolerances.same_kernels, self.model.context)
 
     def counts_positions_from_zero(self) -> bool:
         """Whether the positions that packing passes are those that the model would choose. RoBERTa's begin at 2."""
         given = self._logits(Isolation.POSITION_IDS, self.second)
-        return self._agree(self._logits(Isolation.UNPACKED, self.second), given, self.tolerances.same_kernels)
+        return agree(
+            self._logits(Isolation.UNPACKED, self.second), given, self.tolerances.same_kernels, self.model.context
+        )
 
     def isolates(self, isolation: Isolation) -> bool:
         """Whether a packed document is blind to the one before it, and has the logits that it has alone."""
@@ -126,10 +111,10 @@ class _Trials:
         second_document = slice(self.length, 2 * self.length)
         packed = self._logits(isolation, self.first, self.second)[second_document]
         after_altered = self._logits(isolation, self.altered_first, self.second)[second_document]
-        if not self._agree(packed, after_altered, self.tolerances.same_kernels):
+        if not agree(packed, after_altered, self.tolerances.same_kernels, self.model.context):
             return False
         alone = self._logits(Isolation.UNPACKED, self.second)
-        return self._agree(alone, packed, self.tolerances.other_attention)
+        return agree(alone, packed, self.tolerances.other_attention, self.model.context)
 
     def matching_lm_head(self) -> LMHead | None:
         """Our head, if it makes the model's own logits of the model's last hidden state."""
@@ -148,7 +133,7 @@ class _Trials:
             return own, with_head_weight(layer, hidden[0], head.logits).flatten(0, 1)
 
         own, ours = self.model.run(both_logits)
-        return head if ours is not None and self._agree(own, ours, self.tolerances.other_head) else None
+        return head if ours is not None and agree(own, ours, self.tolerances.other_head, self.model.context) else None
 
     def _suits_varlen(self) -> bool:
         self.attention_calls.listen()
@@ -169,8 +154,3 @@ class _Trials:
         batch = collator.collate(Batch.of([(0, list(documents))]))
         logits: Tensor = hf_model(**collator.model_kwargs(batch)).logits
         return logits.float().flatten(0, 1)
-
-    def _agree(self, logits: Tensor, others: Tensor, tolerance: float) -> bool:
-        """On every rank. NaN agrees: weights that are not finite get a plainer message from the first step."""
-        differ = bool((logits - others).norm() > tolerance * (logits - logits.mean()).norm())
-        return not any(self.model.context.all_gather(differ))

@@ -22,8 +22,17 @@ def trained_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
 
 
 def blocks_of(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The repeated layers, by name: the members of the list that holds the most parameters."""
-    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    """The repeated layers, by name: the members of the list that holds the most parameters, in each stack."""
+    if not model.config.is_encoder_decoder:
+        return _blocks_within(model, "")
+    names = {module: name for name, module in model.named_modules()}
+    encoder, decoder = (_blocks_within(stack, names[stack]) for stack in (model.get_encoder(), model.get_decoder()))
+    return encoder | decoder
+
+
+def _blocks_within(stack: nn.Module, stack_name: str) -> dict[str, nn.Module]:
+    modules = stack.named_modules(prefix=stack_name)
+    lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList)}
     if not lists:
         return {}
     prefix = max(lists, key=lambda name: count_parameters(lists[name]))
@@ -45,9 +54,9 @@ def has_experts(config: PreTrainedConfig) -> bool:
 
 
 def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Parameters and persistent buffers, with a tied head only once."""
+    """Parameters and persistent buffers, with a tied head only once. A layer with an adapter keeps its own names."""
     untied = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
-    return {name: tensor for name, tensor in model.state_dict().items() if name in untied}
+    return {name.replace(".base_layer.", "."): one for name, one in model.state_dict().items() if name in untied}
 
 
 def first_and_count(names: Collection[str]) -> str:

@@ -14,6 +14,8 @@ class Isolation(enum.Enum):
     """The rows are laid end to end, and our attention works by document."""
     POSITION_IDS = enum.auto()
     """The model makes its own masks, from positions that restart with each document."""
+    MASKS = enum.auto()
+    """An encoder-decoder's pairs share rows, and it is given the masks."""
     UNPACKED = enum.auto()
     """Each document has a row to itself."""
 

@@ -35,3 +35,11 @@ def untie(model: PreTrainedModel, names: Collection[str]) -> None:
 def untie_as_stored(model: PreTrainedModel, stored: Collection[str]) -> None:
     """For a checkpoint, which stores a parameter under two of its names only if the run had untied them."""
     untie(model, [name for first, *others in tied_names(model) for name in others if {first, name} <= set(stored)])
+
+
+def untie_head(model: PreTrainedModel) -> None:
+    """For a T5 whose file says so: transformers ties its head regardless, and drops that word from the config."""
+    head = model.get_output_embeddings()
+    if head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    model.config.tie_word_embeddings = False

@@ -10,16 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from launcher.config.model import UNQUANTISED_ONLY
-from launcher.config.model_folder import adapter_base
-from launcher.config.training import ModelSettings
 from launcher.errors import InputError
-from launcher.pretrain.model.adapter import merge_adapter
 from launcher.pretrain.model.conversion import as_in_memory
 from launcher.pretrain.model.fm9g import fm9g_weights_file, name_from_fm9g
 from launcher.pretrain.model.structure import first_and_count, stored_tensors
 from launcher.pretrain.model.tensor_files import (
     LazyWeights,
-    download_adapter_config,
     open_file,
     open_hugging_face_files,
 )
@@ -35,18 +31,12 @@ OBSOLETE = ("inv_freq", ".attn.bias", ".masked_bias", ".attention.bias", ".posit
 OTHER_SENSES = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector|vqmodel)\.")
 
 
-def open_weights(source: str, model: PreTrainedModel, settings: ModelSettings) -> LazyWeights:
-    """The tensors of a Hugging Face model or adapter, or of an FM9G file or folder, by their names in `model`.
+def open_weights(source: str, model: PreTrainedModel, strict: bool) -> LazyWeights:
+    """The tensors of a Hugging Face model, or of an FM9G file or folder, by their names in `model`.
 
     Unties what the model ties and these weights do not. Raises InputError if they cannot be read, or do not fit.
     """
-    download_adapter_config(source)
-    base = adapter_base(source)
-    weights = _fitted(_open(base or source, model), model, base or source, settings.strict_state_dict)
-    if not base:
-        return weights
-    logger.info(f"The adapter {source} is merged into the weights of {base}, and all of them are trained.")
-    return _with_ties_settled(merge_adapter(source, weights, model, settings.strict_state_dict), model, source)
+    return _fitted(_open(source, model), model, source, strict)
 
 
 def _open(source: str, model: PreTrainedModel) -> LazyWeights:
@@ -58,7 +48,7 @@ def _open(source: str, model: PreTrainedModel) -> LazyWeights:
 
 
 def _fitted(found: LazyWeights, model: PreTrainedModel, source: str, strict: bool) -> LazyWeights:
-    found = _without_other_parts(_with_ties_settled(found, model, source), model, source)
+    found = _without_other_parts(with_ties_settled(found, model, source), model, source)
     wanted = stored_tensors(model)
     for name in sorted(found.keys() & wanted.keys()):
         stored = found[name].meta
@@ -81,7 +71,7 @@ def _fitted(found: LazyWeights, model: PreTrainedModel, source: str, strict: boo
     return {name: found[name] for name in names}
 
 
-def _with_ties_settled(found: LazyWeights, model: PreTrainedModel, source: str) -> LazyWeights:
+def with_ties_settled(found: LazyWeights, model: PreTrainedModel, source: str) -> LazyWeights:
     """As in transformers, any of a tied parameter's names will do, and two that differ are not tied after all."""
     found = dict(found)
     differing = []

@@ -9,12 +9,11 @@ from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model.attention import set_attention
 from launcher.pretrain.model.blocks import apply_activation_checkpointing
-from launcher.pretrain.model.inputs import Collator
 from launcher.pretrain.model.loss import LossKernels
 from launcher.pretrain.model.onednn import apply_onednn
 from launcher.pretrain.model.structure import DTYPES, blocks_of, has_experts
 from launcher.pretrain.model.traits import Isolation, ModelTraits
-from launcher.pretrain.objective import NextTokenObjective
+from launcher.pretrain.objective import NextTokenObjective, build_collator
 from launcher.pretrain.speed import kernels
 from launcher.pretrain.speed.choosing import SpeedChooser, describe_recomputation
 from launcher.pretrain.speed.compiling import compile_if_sound
@@ -70,7 +69,7 @@ def apply_choices(
     job, context, dtype = chooser.job, model.context, DTYPES[chooser.precision]
     blocks = list(blocks_of(model.hf_model).values())
     attention = kernels.sound_attention(traits.attention_calls, job.parallel.flash, context)
-    collator = Collator(context, traits.isolation, job.batch.max_length, attention)
+    collator = build_collator(model, traits, attention, job.batch, job.data.packing)
     set_attention(model.hf_model, traits.attention)
 
     if choices.matmul_library == "onednn" and not kernels.onednn_is_sound(context):

@@ -1,5 +1,6 @@
 """Settling the `auto` settings for speed, once for a run and alike on all its ranks."""
 
+import functools
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from launcher.config.job import TrainJob
+from launcher.config.lora import ChosenLayers
 from launcher.config.parallel import BatchLayout
 from launcher.config.training import MatmulLibrary, Precision
 from launcher.data.sampling.mixture import Mixture
@@ -19,13 +21,15 @@ from launcher.pretrain.model.structure import blocks_of, count_parameters, has_e
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.speed.timing import machine_timing
-from launcher.runs.manifest import CheckpointManifest, TrainState
+from launcher.runs.manifest import Adapter, CheckpointManifest, TrainState
 from launcher.runs.paths import SPEED
 from launcher.runs.resume import Start
 from launcher.runs.speed import SpeedChoices, SpeedRecord
-from launcher.sizing.memory import Workload, estimate_memory
+from launcher.sizing.fit import leanest_workload
+from launcher.sizing.memory import estimate_memory
 from launcher.sizing.shape import Shape
-from launcher.sizing.speed import HOST_MEMORY_SHARE, compiling_pays, leanest_choices, quickest_that_fit
+from launcher.sizing.speed import HOST_MEMORY_SHARE, compiling_pays, leanest_choices, quickest_that_fit, why_not_compile
+from launcher.sizing.workload import Workload
 from launcher.storage import digest
 from launcher.units import size
 
@@ -47,11 +51,13 @@ class SpeedChooser:
     offload: bool
     model: PreTrainedModel
     """It may still be on the meta device."""
+    adapter: Adapter | None
     known_shape: Shape | None
     rows: Mixture
 
     def choose(self) -> SpeedChoices:
         """Every rank calls this. It says what it chose, and why."""
+        self._conditions  # noqa: B018
         memory_bytes = min(self.context.all_gather(self._own_memory()))
         choices, reasons = self.context.run_on_main(lambda: self._inherited(memory_bytes) or self._fresh(memory_bytes))
         for line in self._describe(choices, reasons):
@@ -68,18 +74,10 @@ class SpeedChooser:
         return leanest_choices(self.job.parallel, len(blocks_of(self.model)), vocabulary, self.context.on_gpu, compile)
 
     def workload(self, shape: Shape, choices: SpeedChoices) -> Workload:
-        return Workload(
-            shape=shape,
-            dims=self.context.dims,
-            layout=self.layout,
-            max_length=self.job.batch.max_length,
-            parallel=self.job.parallel,
-            precision=self.precision,
-            offload=self.offload,
-            speed=choices,
-            on_gpu=self.context.on_gpu,
-            optimizer=self.job.optimizer.optimizer,
-        )
+        layers = ChosenLayers(self.adapter.adapted, self.adapter.whole) if self.adapter else None
+        context = self.context
+        work = leanest_workload(shape, self.job, layers, context.dims, self.layout, self.precision, context.on_gpu)
+        return replace(work, offload=self.offload, speed=choices)
 
     @property
     def _steps(self) -> int | None:
@@ -87,15 +85,19 @@ class SpeedChooser:
             self.job.batch, self.rows.length, self.layout.global_batch_size, TrainState()
         ).expected_steps
 
-    @property
+    @functools.cached_property
     def _conditions(self) -> str:
-        """Not the processor: a run that moves to a node with another should round as much alike as it can."""
+        """Not the processor: a run that moves to a node with another should round as much alike as it can.
+
+        It is kept from `choose`, since adapters then add to the model's parameters.
+        """
         device = torch.cuda.get_device_name() if self.context.on_gpu else "cpu"
         batch = self.layout.batch_size, self.layout.grad_accum, self.job.batch.max_length, self.job.data.packing
         model = self.model.config.model_type, count_parameters(self.model), self.precision, self.offload
         parallel = self.job.parallel
         given = parallel.recomputation, parallel.compile, parallel.loss_chunk, parallel.matmul_library, parallel.float8
-        return digest([device, self.context.dims.mesh_shape, batch, model, given])
+        tuning = [one for one in (self.adapter, self.job.batch.max_target_length) if one]
+        return digest([device, self.context.dims.mesh_shape, batch, model, given, *tuning])
 
     def _own_memory(self) -> float:
         if self.context.on_gpu:
@@ -148,6 +150,8 @@ class SpeedChooser:
 
     def _shape(self) -> Shape | None:
         """For a model of another family that can use our attention, that of a Llama of the same sizes."""
+        if self.model.config.is_encoder_decoder:
+            return self.known_shape
         if Isolation.VARLEN not in packing_candidates(self.model, self.job.batch.max_length):
             return None
         blocks = blocks_of(self.model)
@@ -174,12 +178,13 @@ class SpeedChooser:
             return parallel.compile, ""
         if parallel.float8 and self.context.on_gpu:
             return True, "float8 is quick only when compiled"
-        if not shape or has_experts(self.model.config):
-            return False, "this model's shapes depend on its tokens"
-        if self.context.on_gpu and (parallel.flash == "none" or self.precision == "fp32"):
-            return False, "without a flash kernel, attention cannot be compiled"
+        shape = None if has_experts(self.model.config) else shape
+        obstacle = why_not_compile(parallel, shape, self.precision, self.context.on_gpu)
+        if obstacle or not shape:
+            return False, str(obstacle)
+        flops_per_token = self.workload(shape, self.leanest(compile=False)).flops_per_token
         rank_tokens = self.layout.global_batch_size * max_length / self.context.world_size
-        flops = self._steps * rank_tokens * shape.flops_per_token(max_length) if self._steps else None
+        flops = self._steps * rank_tokens * flops_per_token if self._steps else None
         timing = machine_timing(self.context.device, self.job.paths.cache_dir)
         if not compiling_pays(flops, timing.best_rate(self.context.device), self.context.on_gpu):
             return False, "the run is too short to repay it"
