@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, data, devices, launching, recovery, shakespeare, supervisors, training
+from benchmarks import chats, data, devices, launching, recovery, shakespeare, supervisors, training, tuning
 from benchmarks.harness import Options, describe_machine
 
 USUAL = {
@@ -30,6 +30,8 @@ NEED_TEXT = {"quality": shakespeare.quality, "time-to-loss": shakespeare.time_to
 ON_REQUEST = {
     "recovery": recovery.run,
     "supervisors": supervisors.run,
+    "lora": tuning.lora,
+    "pairs": tuning.pairs,
     "float8": training.float8,
     "estimate": devices.memory_estimate,
     "layouts": devices.layouts,

@@ -97,11 +97,16 @@ def launch(prefix=(), **flags):
 
 
 def launch_and_stop(steps, **flags):
-    """A long run, for which speed matters, stopped once it has made `steps`. Returns their lines."""
+    return stopped_launch(steps, **flags)[1]
+
+
+def stopped_launch(steps, prefix=(), **flags):
+    """A long run, for which speed matters, stopped once it has made `steps`. Returns how it went, and their lines."""
+    began = time.time()
     flags = {"model_unique": new_run_id(), "n_gpus": 1, "train_iters": LONG_RUN_STEPS} | flags
     metrics = Path("data/checkpoints/logs", flags["model_unique"], "metrics.jsonl")
     with tempfile.TemporaryFile("w+") as said:
-        with subprocess.Popen([*FMLAUNCH, *flag_words(flags)], stdout=said, stderr=said) as process:
+        with subprocess.Popen([*prefix, *FMLAUNCH, *flag_words(flags)], stdout=said, stderr=said) as process:
             while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= steps):
                 time.sleep(0.5)
             if process.poll() is None:
@@ -113,7 +118,7 @@ def launch_and_stop(steps, **flags):
     for line in text.splitlines():
         if " auto: " in line or "plain code" in line:
             print(f"  {line}", file=sys.stderr)
-    return log_lines(flags["model_unique"])[:steps]
+    return Done(began, time.time() - began, text, ""), log_lines(flags["model_unique"])[:steps]
 
 
 def peer(env=None, prefix=(), script="peer_trainer.py", **settings):

@@ -16,6 +16,7 @@ from tests.support.files import ROOT, fm9g_vocab, pairs, sentences, write, write
 from tests.support.manual import blocks, recipe, write_base_model
 from tests.support.processes import wait_for
 from tests.support.training import MODEL, evaluations, losses, paths
+from tests.support.trying import exchange
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
@@ -114,6 +115,32 @@ def test_source_to_target(base_model):
     assert float(scores["loss"]) == pytest.approx(*evaluations("pairs").values(), abs=1e-3)
     assert {"ROUGE-L", "BLEU"} <= scores.keys()
     assert losses("pairs", "lr")[0] == pytest.approx(3e-4 / 1000)
+
+
+def row_of(output, name):
+    (row,) = (line.split()[1:] for line in output.splitlines() if line.startswith(f"{name} "))
+    return map(float, row)
+
+
+@pytest.mark.slow
+def test_lora_on_chats(base_model):
+    write_lines("chats.jsonl", [{"messages": exchange(one["input"], one["output"])} for one in pairs(100)])
+    tuned, base = row_of(run(recipe("lora_r")), "loss")
+    assert tuned < base
+    assert Path("adapter/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_t5_learns_a_small_task(hub_model):
+    hub_model("google-t5/t5-small")
+    shutil.copy(ROOT / "docs/examples/dates.py", ".")
+    ((block, shown),) = (one[1:] for one in blocks(ROOT / "docs/recipes.md") if "dates.py" in one[1])
+    output = run(block)
+    assert not lines_that_did_not_come(shown, output), output
+    tuned, base = row_of(output, "BLEU")
+    assert (tuned > 80, base < 10) == (True, True)
+    assert output.splitlines()[-1] == shown.splitlines()[-1]
 
 
 def test_an_fm9g_folder():

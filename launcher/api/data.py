@@ -31,6 +31,7 @@ class PreparedLaunch:
     model: ModelSpec
     tokenizer: Tokenizer
     data: RunData
+    is_lora: bool
 
 
 def prepare_launch(flags: Flags, extra_args: Sequence[str], on_progress: Callable[[float], None]) -> PreparedLaunch:
@@ -52,4 +53,4 @@ def prepare_launch(flags: Flags, extra_args: Sequence[str], on_progress: Callabl
     too_short = short_run_warnings(data, job.batch, job.schedule, layout.global_batch_size)
     for text in (*data.warnings, *likely_mistakes(data), *(list(too_short) or run_length_slips(job, plan.start))):
         logger.warning(text)
-    return PreparedLaunch(job.batch, layout.global_batch_size, model, tokenizer, data)
+    return PreparedLaunch(job.batch, layout.global_batch_size, model, tokenizer, data, bool(job.lora.lora_r))

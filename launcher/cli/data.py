@@ -40,7 +40,13 @@ def lr_command(flags: Flags, extra_args: list[str], base_lr: float, mistral_or_g
     """Advise a learning rate for a launch's batch."""
     prepared = _prepare_with_bar(flags, extra_args)
     advice = advise_lr(
-        prepared.batch, prepared.model, prepared.data.train, prepared.global_batch_size, base_lr, mistral_or_gemma
+        prepared.batch,
+        prepared.model,
+        prepared.data.train,
+        prepared.global_batch_size,
+        base_lr,
+        mistral_or_gemma,
+        prepared.is_lora,
     )
     for text in advice.warnings:
         logger.warning(text)
@@ -59,6 +65,8 @@ def _describe(advice: LrAdvice) -> str:
     formula = f"{advice.base_lr:g} x sqrt({advice.target_tokens_per_update:,.0f} / {BASE_TOKENS:,})"
     if advice.divisor > 1:
         formula += f" / {advice.divisor}, for Mistral and Gemma"
+    if advice.lora_factor > 1:
+        formula += f" x {advice.lora_factor}, for LoRA"
     return (
         f"lr {advice.lr:.3e} = {formula}\n"
         f"A step has {advice.tokens_per_update:,} tokens, of which {advice.valid_ratio:.1%} are targets "

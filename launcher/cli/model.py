@@ -145,7 +145,7 @@ def generate_command(
     if as_json:
         print_json(result)
     else:
-        text = result.text if sampling["chat"] else result.prompt + result.text
+        text = result.prompt + result.text if result.continues_prompt else result.text
         click.echo(printable(text) if sys.stdout.isatty() else text)
 
 

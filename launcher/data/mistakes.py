@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from launcher.config.training import BatchSettings, ScheduleSettings
 from launcher.data.cache.index import SourceRows
 from launcher.data.report import budget_rows
 from launcher.data.run_data import RunData, length_hint
 from launcher.data.sampling.pieces import RecordFate
-from launcher.data.tokenizers.encode import NO_LOSS
+from launcher.data.tokenizers.encode import NO_LOSS, Tokens
 
 ROWS_SAMPLED = 32
 FEWEST_TARGETS = 0.02
 """The share of a source's tokens that bear loss."""
+MOST_UNKNOWN = 0.005
+"""The share of a source's tokens that stand for what the tokenizer cannot spell."""
 
 
 def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
@@ -20,6 +24,12 @@ def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
         rows = stream.rows
         answers = rows.summary.notes.get(RecordFate.OUT_OF_REACH, 0)
         lost = sum(count for fate, count in rows.summary.notes.items() if fate.is_for_length) - answers
+        tokens = _sample_of(rows)
+        if data.unknown_id is not None and (share := np.mean(tokens & ~NO_LOSS == data.unknown_id)) > MOST_UNKNOWN:
+            yield (
+                f"{rows.name}: {share:.1%} of the tokens are the tokenizer's unknown one, so the model can neither "
+                "read nor write what they stand for. Choose a model whose tokenizer has the text's characters."
+            )
         if data.target_length:
             yield from _cut_pairs(rows, is_sample)
         elif 2 * (lost + answers) > rows.summary.records + answers:
@@ -28,7 +38,7 @@ def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
                 f"{rows.name}: {lost:,} of {'the first ' * is_sample}{rows.summary.records:,} records are cut or "
                 f"dropped for their length{further}. {length_hint(rows, 'them all')}"
             )
-        elif (share := _share_of_targets(rows)) < FEWEST_TARGETS:
+        elif (share := np.mean(tokens < NO_LOSS)) < FEWEST_TARGETS:
             yield (
                 f"{rows.name}: only {share:.1%} of the tokens bear loss. If the answers are not meant to be so short, "
                 "check the columns in the first row of `fmlaunch prepare`; --stage pt puts loss on every token."
@@ -50,8 +60,7 @@ def short_run_warnings(
         yield from schedule.warmup_warnings(steps)
 
 
-def _share_of_targets(rows: SourceRows) -> float:
-    """The rows are in a shuffled order, so evenly spaced ones are a fair sample."""
+def _sample_of(rows: SourceRows) -> Tokens:
+    """Tokens, but for each document's first. The rows are shuffled, so evenly spaced ones are a fair sample."""
     places = range(0, rows.rows, max(1, rows.rows // ROWS_SAMPLED))
-    documents = [document[1:] for place in places for document in rows.read(place)]
-    return sum(int((document < NO_LOSS).sum()) for document in documents) / sum(map(len, documents))
+    return np.concatenate([document[1:] for place in places for document in rows.read(place)])

@@ -66,7 +66,8 @@ def _prepare(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress) 
 def check_position(data: RunData, config: DataConfig) -> None:
     """Raises if the run is to go on from a row of other data."""
     if config.resumed and not (data.keeps_position or config.restart_data):
-        raise data_has_changed(config.resumed.step, "its records, weights, seed or max_length")
+        lengths = "lengths" if config.target_length else "max_length"
+        raise data_has_changed(config.resumed.step, f"its records, weights, seed or {lengths}")
 
 
 def may_have_been_unpacked(config: DataConfig) -> bool:

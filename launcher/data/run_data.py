@@ -39,6 +39,8 @@ class RunData:
     warnings: tuple[str, ...] = ()
     target_length: int | None = None
     """For an encoder-decoder."""
+    unknown_id: int | None = None
+    """The tokenizer's."""
 
     @property
     def row_indexes(self) -> list[Path]:
@@ -68,6 +70,7 @@ def open_rows(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer) -> R
         _fingerprint(streams, config),
         notes,
         target_length=config.target_length,
+        unknown_id=tokenizer.unknown,
     )
 
 

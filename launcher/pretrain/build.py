@@ -264,7 +264,8 @@ def _peak_lr(launch: _Launch, data: RunData) -> float:
     stored = launch.start.stored
     if stored and stored.settings["lr"] == "auto" and stored.global_batch_size == rows:
         return stored.lr  # The advice depends on the run's length, and a longer run must not change its rate.
-    advice = launch.context.run_on_main(lambda: advise_lr(job.batch, launch.spec, data.train, rows))
+    is_lora = bool(job.lora.lora_r)
+    advice = launch.context.run_on_main(lambda: advise_lr(job.batch, launch.spec, data.train, rows, is_lora=is_lora))
     logger.info(f"lr auto: {advice.lr:.3e}, a rule of thumb")
     for warning in advice.warnings:
         logger.warning(warning)

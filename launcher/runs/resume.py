@@ -274,6 +274,9 @@ def check_same_rows(job: TrainJob, start: Start) -> None:
     if stored and not job.checkpoint.restart_data:
         now = {"seed": job.seed, "max_length": job.batch.max_length}
         changes = [f"{key} {stored.settings[key]} -> {now[key]}" for key in now if stored.settings[key] != now[key]]
+        before, after = stored.settings.get("max_target_length"), job.batch.max_target_length
+        if (before or stored.settings["max_length"]) != job.batch.target_length and before != after:
+            changes.append(f"max_target_length {as_text(before) or 'unset'} -> {as_text(after) or 'unset'}")
         if changes:
             raise data_has_changed(stored.step, ", ".join(changes))
 

@@ -71,6 +71,8 @@ class GenerateResult(Record):
     """None for a model that is no checkpoint."""
     prompt: str
     text: str
+    continues_prompt: bool = True
+    """False for an answer to a user's turn, and for an encoder-decoder's target."""
 
 
 class ChatRequest(SamplingRequest):

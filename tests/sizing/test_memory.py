@@ -12,6 +12,14 @@ MODELS = {
     "tied": dict(zip(KEYS, (30000, 128, 512, 6, 8, 2, 32), strict=True), tie_lm_head=True),
     "70b": dict(zip(KEYS, (73448, 8192, 29568, 80, 64, 64, 128), strict=True), qkv_bias=True),
 }
+T5 = {"model_type": "t5", "vocab_size": 8000, "d_model": 256, "d_ff": 704, "num_layers": 3, "num_heads": 4, "d_kv": 64}
+BART = {"ffn_dim": 704, "layers": 3, "attention_heads": 4}
+MODELS |= {
+    "t5": T5,
+    "flan": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    "bart": {"model_type": "bart", "vocab_size": 8000, "d_model": 256}
+    | {f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in BART.items()},
+}
 # Model, ranks, precision, rows, length, recomputation, and any more settings.
 REAL = [
     ("small", 1, "fp32", 4, 512, False, {}),
@@ -24,6 +32,10 @@ REAL = [
     ("small", 1, "fp32", 4, 512, False, {"lora_r": 16}),
     ("tied", 1, "bf16", 4, 256, False, {"lora_r": 8, "lora_layer": "q_proj,v_proj,head", "lora_dropout": 0.1}),
     ("small", 4, "fp32", 2, 512, True, {"lora_r": 16, "grad_accum": 2}),
+    ("t5", 1, "fp32", 8, 256, False, {"max_target_length": 64}),
+    ("flan", 4, "fp32", 4, 256, True, {"max_target_length": 128}),
+    ("bart", 1, "fp32", 8, 256, False, {"max_target_length": 64}),
+    ("t5", 1, "fp32", 8, 256, False, {"max_target_length": 64, "lora_r": 8}),
 ]
 FAKE = [
     ("8b", 1, "bf16", 1, 4096, True, {"lora_r": 16}),

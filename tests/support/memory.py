@@ -24,7 +24,7 @@ from launcher.pretrain.model import loss
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 from launcher.pretrain.speed import choosing, kernels
 from launcher.sizing.memory import estimate_memory
-from tests.support.files import write
+from tests.support.files import write, write_lines
 
 
 class StorageTracker(MemTracker):
@@ -56,6 +56,10 @@ def trainer_and_batches(ranks, fake, settings, memory_gib):
     """Enter it in a process that has no process group. `memory_gib` is what the choices for speed may plan with."""
     # With its opening and end tokens, this document fills a row.
     data = {"data": str(write("one-row.txt", "x" * (settings["max_length"] - 1))), "tokenizer_path": "bytes"}
+    target_length = settings.get("max_target_length", 0)
+    if target_length:
+        pair = {"input": "x" * settings["max_length"], "output": "x" * target_length}
+        data["data"] = str(write_lines("one-pair.jsonl", [pair]))
     # Only another thread is outside the fake mode, and so reads rows with values.
     usual = {"save": False, "dataloader_num_workers": 1, "matmul_library": "torch"}
     if fake:
@@ -69,7 +73,7 @@ def trainer_and_batches(ranks, fake, settings, memory_gib):
         trainer = build.build_trainer(job)
         with contextlib.closing(trainer.dataloader.steps(trainer.state)) as steps:
             batches = next(steps)
-        assert batches[0].tokens == settings["batch_size"] * settings["max_length"]
+        assert batches[0].tokens == settings["batch_size"] * (settings["max_length"] + target_length)
         yield trainer, batches
     dist.destroy_process_group()
 
@@ -89,6 +93,9 @@ def _without_what_needs_values(memory_gib):
     """Neither fake tensors nor fake collectives give any."""
 
     def traits(model, *_, **__):
+        if model.hf_model.config.is_encoder_decoder:
+            own_attention = model.hf_model.config._attn_implementation
+            return ModelTraits(Isolation.MASKS, loss.LMHead.of(model.hf_model.config), own_attention)
         return ModelTraits(Isolation.VARLEN, loss.LMHead.of(model.hf_model.config), own_attention="sdpa")
 
     with (
@@ -96,6 +103,7 @@ def _without_what_needs_values(memory_gib):
         patch.object(DeviceMesh, "__init__", _on_real_tensors(DeviceMesh.__init__)),
         patch.object(build, "probe", traits),
         patch.object(build, "try_lora", lambda *_: None),
+        patch.object(torch.nn.Module, "to", lambda module, *_, **__: module),  # peft's, which fake tensors refuse.
         patch.object(context, "new_control_group", lambda _: None),
         patch.object(context.DistributedContext, "all_gather", lambda _, value, group=None: [value]),
         patch.object(mfu, "peak_flops", lambda *_: 1.0),

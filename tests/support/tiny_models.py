@@ -8,6 +8,7 @@ from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoModelForTextToWaveform,
     PreTrainedConfig,
 )
@@ -171,7 +172,7 @@ def _each_kind_of_layer(per_layer):
     return (kinds * LAYERS)[:LAYERS]
 
 
-def tiny_model(model_type, seed=0, **changes):
+def tiny_model(model_type, seed=0, seq2seq=False, **changes):
     """Every number of it is drawn, also those that start as 0 or 1: a tensor that is lost or swapped then shows."""
     config = tiny_config(model_type, **changes)
     # A model that sees images too is published whole, also where AutoModelForCausalLM takes only its text part.
@@ -179,6 +180,8 @@ def tiny_model(model_type, seed=0, **changes):
     factory = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
     if "audio_encoder" in config.sub_configs:  # MusicGen, which AutoModelForCausalLM cannot build from its config.
         factory = AutoModelForTextToWaveform
+    if seq2seq:
+        factory = AutoModelForSeq2SeqLM
     with torch.device("meta"):
         parameters = factory.from_config(config).num_parameters()
     assert parameters < MOST_PARAMETERS, f"{parameters:,} parameters are not tiny"

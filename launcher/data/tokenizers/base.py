@@ -50,6 +50,8 @@ class Tokenizer(ABC):
     """Of its files. It is part of the cache's keys."""
     chat_templates: Templates
     """Its own, or those that the setting names. Empty if there are none."""
+    unknown: int | None = None
+    """The id of what it cannot spell, if it has one for that alone."""
     sanitizes_chats = False
     """Whether `apply_chat_template` spells out the special tokens in a message, where others encode them."""
 
@@ -274,6 +276,8 @@ class HuggingFaceTokenizer(Tokenizer):
             raise InputError(f"The tokenizer {name} has no end token.", "Set eos_token in its tokenizer_config.json.")
         self.bos = wrapped.bos_token_id
         self.eos = wrapped.eos_token_id
+        if wrapped.unk_token_id not in (self.bos, self.eos):
+            self.unknown = wrapped.unk_token_id
         self.opening = _ids_before(wrapped.encode("a", add_special_tokens=False), wrapped.encode("a"))
         self.chat_templates = as_templates(wrapped.chat_template)
         self.sanitizes_chats = bool(getattr(wrapped, "sanitize_control_tokens", False))

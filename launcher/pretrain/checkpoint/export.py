@@ -38,7 +38,7 @@ from launcher.pretrain.lora.base import open_base_of
 from launcher.pretrain.lora.for_peft import BASE_FOLDER, opens_as_trained, peft_config, peft_tensors
 from launcher.pretrain.lora.layers import merged, without_matrices
 from launcher.pretrain.lora.stored import PEFT_WEIGHT_NAMES
-from launcher.pretrain.model.build import build_meta_model, config_from, empty_model, load_config
+from launcher.pretrain.model.build import auto_class, build_meta_model, config_from, empty_model, load_config
 from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
 from launcher.pretrain.model.structure import DTYPES, stored_tensors
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
@@ -106,7 +106,9 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     weights = lazy_weights(checkpoint)
     if checkpoint.manifest.adapter:
         model = _meta_model_of(checkpoint, hf_files)
-        weights = merged(_base_of(checkpoint, model) | weights, checkpoint.manifest.adapter, model)
+        # Training held the base in its precision, and `final/` is merged from that.
+        held_in = dtype if dtype == DTYPES[checkpoint.manifest.precision] else torch.float32
+        weights = merged(_base_of(checkpoint, model) | weights, checkpoint.manifest.adapter, model, held_in)
     layout = _layout_of(weights, _empty_model_of(checkpoint, config, dtype), dtype)
     if format == "fm9g":
         hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config))
@@ -195,7 +197,7 @@ def _for_auto_model(config: JsonObject) -> JsonObject:
 
 def _empty_model_of(checkpoint: Checkpoint, config: JsonObject, dtype: torch.dtype) -> PreTrainedModel | None:
     """None if the model was trained with code of its own, which the checkpoint then has. It is not run here."""
-    opener = "AutoModelForSeq2SeqLM" if config.get("is_encoder_decoder") else "AutoModelForCausalLM"
+    opener = auto_class(bool(config.get("is_encoder_decoder"))).__name__
     module, _, _ = config.get("auto_map", {}).get(opener, "").rpartition(".")
     if f"{module}.py" in checkpoint.manifest.files:
         return None

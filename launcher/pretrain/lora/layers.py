@@ -45,7 +45,7 @@ def layers_of(model: PreTrainedModel) -> ModelLayers:
         name
         for prefix, block in blocks_of(model).items()
         for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear | Conv1D) and f"{name}.weight" not in tied
+        if _is_one_product(module) and f"{name}.weight" not in tied
     ]
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -56,6 +56,18 @@ def layers_of(model: PreTrainedModel) -> ModelLayers:
     ]
     heads = [name for name, module in modules.items() if module is head]
     return ModelLayers(linear, embeddings, heads, is_tied=getattr(head, "weight", None) is embedding.weight)
+
+
+def _is_one_product(module: nn.Module) -> bool:
+    """A subclass of Linear may use its matrix otherwise, as in groups. Its shapes tell."""
+    if type(module) is nn.Linear or not isinstance(module, nn.Linear):
+        return isinstance(module, nn.Linear | Conv1D)
+    tensors = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
+    try:
+        output = torch.func.functional_call(module, tensors, torch.empty(1, 1, module.in_features, device="meta"))
+    except Exception:  # The model's own code.
+        return False
+    return isinstance(output, Tensor) and output.shape == (1, 1, module.out_features)
 
 
 def matrix_shapes(model: PreTrainedModel, adapter: Adapter) -> dict[str, tuple[int, ...]]:
@@ -131,11 +143,16 @@ def without_matrices(weights: LazyWeights) -> LazyWeights:
     return {name: tensor for name, tensor in weights.items() if not ADAPTER_MATRIX.search(name)}
 
 
-def merged(weights: LazyWeights, adapter: Adapter, model: PreTrainedModel) -> LazyWeights:
-    """The weights of a plain model that computes what these do with their adapter. A sum is made in fp32."""
+def merged(
+    weights: LazyWeights, adapter: Adapter, model: PreTrainedModel, held_in: torch.dtype = torch.float32
+) -> LazyWeights:
+    """The weights of a plain model that computes what these do with their adapter.
+
+    A frozen matrix is rounded to `held_in` first, and the sum is made in fp32.
+    """
 
     def read(layer: str) -> Tensor:
-        weight = weights[f"{layer}.weight"].read().float()
+        weight = weights[f"{layer}.weight"].read().to(held_in).float()
         down, up = (weights[name].read().float() for name in matrix_names(layer))
         return weight + _as_out_by_in(model.get_submodule(layer), adapter.scale * up @ down)
 

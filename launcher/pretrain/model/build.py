@@ -48,14 +48,14 @@ def load_config(spec: ModelSpec, max_length: int, trust_remote_code: bool) -> Pr
     except Exception as error:  # From the hub, a validator, or the model's own code.
         raise _cannot_build(spec, error) from None
     config.return_dict = True  # Our code reads outputs by name.
-    opener = auto_class(config)
+    opener = auto_class(config.is_encoder_decoder)
     if type(config) not in opener._model_mapping and opener.__name__ not in getattr(config, "auto_map", ()):
         raise InputError(f"{spec.name} is a {config.model_type}, which {opener.__name__} does not open.", OTHER_MODELS)
     return config
 
 
-def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForSeq2SeqLM]:
-    return cast(type, AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+def auto_class(is_encoder_decoder: bool) -> type[AutoModelForCausalLM] | type[AutoModelForSeq2SeqLM]:
+    return cast(type, AutoModelForSeq2SeqLM if is_encoder_decoder else AutoModelForCausalLM)
 
 
 def config_from(values: JsonObject) -> PreTrainedConfig:
@@ -70,7 +70,9 @@ def build_meta_model(spec: ModelSpec, config: PreTrainedConfig, seed: int, trust
     torch.manual_seed(seed)
     try:
         with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
-            model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = auto_class(config.is_encoder_decoder).from_config(
+                config, dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
     except Exception as error:  # A constructor checks its config by using it.
         raise _cannot_build(spec, error) from None
     if config.is_encoder_decoder and spec.config.get("tie_word_embeddings") is False:

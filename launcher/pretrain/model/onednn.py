@@ -38,7 +38,9 @@ class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return onednn_linear(inputs, weight, bias)
+        output = onednn_linear(inputs, weight, bias)
+        # It is a view, which a model could not change in place. torch's own matmul hides that in the same way.
+        return cast(Tensor, torch.ops.aten._unsafe_view(output, output.shape))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

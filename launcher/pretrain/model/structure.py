@@ -1,5 +1,6 @@
 """Finding the parts of any transformers model."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -21,6 +22,10 @@ def trained_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+OTHER_TOWERS = re.compile(r"(^|\.)(vision|visual|image|audio)")
+"""They may be larger than the part for text, which alone is run."""
+
+
 def blocks_of(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The repeated layers, by name: the members of the list that holds the most parameters, in each stack."""
     if not model.config.is_encoder_decoder:
@@ -35,7 +40,7 @@ def _blocks_within(stack: nn.Module, stack_name: str) -> dict[str, nn.Module]:
     lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList)}
     if not lists:
         return {}
-    prefix = max(lists, key=lambda name: count_parameters(lists[name]))
+    prefix = max(lists, key=lambda name: (not OTHER_TOWERS.search(name), count_parameters(lists[name])))
     return {f"{prefix}.{name}": block for name, block in lists[prefix].named_children()}
 
 

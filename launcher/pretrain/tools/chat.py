@@ -69,9 +69,9 @@ class _Dialogue:
         self.turns: list[Message] = []
         """Questions and answers, in turn."""
         self.positions = found.positions.count if found.positions else sys.maxsize
+        found.check_it_can_chat()
         if self.system:
             _check_system(found, self.system)
-        found.warn_unless_it_knows_chats()
         self.saved = load_saved_model(found).also_ending_at(template_end_ids(found.tokenizer))
         torch.manual_seed(request.seed)
 

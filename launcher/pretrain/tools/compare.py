@@ -12,9 +12,8 @@ from launcher.config.job import JobPaths, TrainJob
 from launcher.config.positions import default_max_length, with_max_length
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.data.chat.template import trained_templates
-from launcher.data.config import DataConfig
 from launcher.errors import InputError
-from launcher.pretrain.tools.evaluate import held_out_of, reference_of, score_loss, with_text_scores
+from launcher.pretrain.tools.evaluate import held_out_of, score_loss, with_text_scores
 from launcher.pretrain.tools.examples import Example, first_examples, matching_examples
 from launcher.pretrain.tools.found_model import FoundModel, find_model
 from launcher.pretrain.tools.held_out import HeldOut
@@ -36,6 +35,12 @@ def compare_models(request: CompareRequest) -> CompareResult:
     models = [find_model(model) for model in request.models]
     runs = [model for model in models if not model.request.source]
     leader = (runs or [model for model in models if model.knows_chats] or models)[0]
+    for model in models:
+        if model.spec.is_encoder_decoder != leader.spec.is_encoder_decoder:
+            problem = (
+                f"Of {leader.name} and {model.name}, only one is an encoder-decoder, so their lengths differ in kind."
+            )
+            raise InputError(problem, "Score each with a command of its own, on the same --eval_data.")
     with tempfile.TemporaryDirectory() as cache_dir:
         if runs:
             job = parse_trainer_args(leader.request.entry_args)
@@ -44,7 +49,7 @@ def compare_models(request: CompareRequest) -> CompareResult:
             job = TrainJob.from_values(request.settings, JobPaths(cache_dir=cache_dir))
             if "max_length" not in request.settings:
                 job = with_max_length(job, min(default_max_length(model.positions) for model in models))
-            leaders_data = HeldOut(DataConfig.of(job, leader.spec.vocab_size), leader.tokenizer)
+            leaders_data = held_out_of(replace(leader, checkpoint=None), job)
         return _Comparison(request, job, leader, leaders_data, cache_dir).of(models)
 
 
@@ -156,15 +161,18 @@ class _Comparison:
             lost = sum(count for fates in notes for fate, count in fates.items() if fate.is_for_length)
             if lost:
                 whose = "" if same_tokens else f" for {model.name}"
-                self.warnings.append(
-                    f"max_length {self.job.batch.max_length} cuts or drops {lost} of the records{whose}."
-                )
+                limit = f"max_length {self.job.batch.max_length}"
+                if target_length := held_out.config.target_length:
+                    self.warnings.append(f"{limit} and max_target_length {target_length} cut {lost} texts{whose}.")
+                else:
+                    self.warnings.append(f"{limit} cuts or drops {lost} of the records{whose}.")
 
     def _examples(self, data: list[HeldOut], same_tokens: bool) -> list[list[Example]]:
         samples = self.request.samples
         if same_tokens:
             return [first_examples(self.leaders_data.rows, samples)] * len(data)
-        matching = matching_examples([one.rows for one in data], samples, self.job.batch.max_length)
+        longest = self.job.batch.max_length + (self.leaders_data.config.target_length or 0)
+        matching = matching_examples([one.rows for one in data], samples, longest)
         return matching or [first_examples(one.rows, samples) for one in data]
 
     def _score(self, model: FoundModel, held_out: HeldOut, examples: list[Example]) -> _Scored:
@@ -172,5 +180,5 @@ class _Comparison:
         saved = saved.also_ending_at([held_out.tokenizer.eos, *held_out.chat_end_ids])
         result, scored_on = score_loss(saved, held_out, self.job)
         result = with_text_scores(result, saved, examples, self.request.max_new_tokens)
-        references = sorted("".join(reference_of(example, saved).split()) for example in examples)
+        references = sorted("".join(saved.text_of(example.answer).split()) for example in examples)
         return _Scored(result, scored_on.config.data.packing, references)

@@ -8,11 +8,10 @@ from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.model.attention import set_attention
-from launcher.pretrain.model.inputs import Collator
 from launcher.pretrain.model.loss import LossKernels
 from launcher.pretrain.model.probe import probe
 from launcher.pretrain.model.traits import Isolation
-from launcher.pretrain.objective import NextTokenObjective
+from launcher.pretrain.objective import NextTokenObjective, build_collator
 from launcher.pretrain.speed.kernels import sound_attention
 from launcher.pretrain.tools.examples import Example, first_examples
 from launcher.pretrain.tools.found_model import FoundModel
@@ -37,7 +36,7 @@ def evaluate_run(found: FoundModel, job: TrainJob, request: EvalRequest) -> Eval
 
 def held_out_of(run: FoundModel, job: TrainJob) -> HeldOut:
     manifest = run.checkpoint.manifest if run.checkpoint else None
-    return HeldOut(DataConfig.of(job, run.spec.vocab_size, manifest), run.tokenizer)
+    return HeldOut(DataConfig.of(job, run.spec.vocab_size, manifest, run.spec.is_encoder_decoder), run.tokenizer)
 
 
 def score_loss(saved: SavedModel, held_out: HeldOut, job: TrainJob) -> tuple[EvalResult, HeldOut]:
@@ -50,7 +49,7 @@ def score_loss(saved: SavedModel, held_out: HeldOut, job: TrainJob) -> tuple[Eva
         held_out = held_out.unpacked()
 
     attention = sound_attention(traits.attention_calls, job.parallel.flash, context)
-    collator = Collator(context, traits.isolation, max_length, attention)
+    collator = build_collator(model, traits, attention, job.batch, job.data.packing)
     loss_kernels = LossKernels(usual_loss_chunk(saved.model.config.get_text_config().vocab_size, context.on_gpu))
     objective = NextTokenObjective(model, traits, collator, loss_kernels)
     totals = Evaluator(objective, held_out.rows, job.batch.batch_size, held_out.config.data).evaluate()
@@ -78,10 +77,6 @@ def with_text_scores(
     examples = sorted(examples, key=lambda example: len(example.prompt))
     max_new_tokens = max_new_tokens or 2 * max(len(example.answer) for example in examples)
     answers = continue_prompts(saved, [example.prompt for example in examples], max_new_tokens)
-    references = [reference_of(example, saved) for example in examples]
+    references = [saved.text_of(example.answer) for example in examples]
     scores = {"samples": len(examples), "rouge_l": rouge_l(answers, references), "bleu": bleu(answers, references)}
     return result.model_copy(update=scores)
-
-
-def reference_of(example: Example, saved: SavedModel) -> str:
-    return saved.tokenizer.decode([token for token in example.answer if token not in saved.end_ids])

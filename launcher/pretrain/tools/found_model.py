@@ -48,7 +48,10 @@ class FoundModel:
         """A run whose tokenizer has no template has learned the plain one, if its checkpoint holds that."""
         return bool(self.tokenizer.chat_templates or (self.checkpoint and DEFAULT_FILE in self.checkpoint.side_files))
 
-    def warn_unless_it_knows_chats(self) -> None:
+    def check_it_can_chat(self) -> None:
+        if self.spec.is_encoder_decoder:
+            hint = "Give it a source with `fmlaunch generate`, and without --chat."
+            raise InputError(f"{self.name} is an encoder-decoder, which has no turns.", hint)
         if not self.knows_chats:
             logger.warning(f"{self.name} has no chat template, so turns read Human: and Assistant:.")
 

@@ -14,6 +14,7 @@ from launcher.config.positions import positions_of
 from launcher.data.chat.encode import encode_question
 from launcher.data.chat.format import chat_format
 from launcher.data.documents import encode_prompt
+from launcher.data.pairs import encode_sources
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.conversations import Message
 from launcher.data.tokenizers.base import Tokenizer
@@ -27,20 +28,26 @@ UNFINISHED_CHARACTER = "\ufffd"
 
 def generate_text(saved: SavedModel, request: GenerateRequest) -> GenerateResult:
     torch.manual_seed(request.seed)
-    prompt = prompt_ids(request.prompt, saved.tokenizer, history=[] if request.chat else None)
+    if saved.is_encoder_decoder:
+        _check_is_text(request.prompt)
+        (prompt,) = encode_sources([request.prompt], saved.tokenizer)
+    else:
+        prompt = prompt_ids(request.prompt, saved.tokenizer, history=[] if request.chat else None)
     if request.chat and request.source:  # A run's checkpoints name those that it has learned.
         saved = saved.also_ending_at(template_end_ids(saved.tokenizer))
     answer = new_tokens(saved, [prompt], request.max_new_tokens, request.temperature, request.top_p)[0]
-    return GenerateResult(step=saved.step, prompt=request.prompt, text=answer_text(saved, prompt, answer))
+    return GenerateResult(
+        step=saved.step,
+        prompt=request.prompt,
+        text=answer_text(saved, prompt, answer),
+        continues_prompt=not (request.chat or saved.is_encoder_decoder),
+    )
 
 
 def prompt_ids(text: str, tokenizer: Tokenizer, history: Sequence[Message] | None) -> list[int]:
     """As in training. With a `history`, even an empty one, `text` is a user's turn."""
     for part in (text, *(message.content for message in history or ())):
-        try:
-            part.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{shorten(part)} is not valid text.", "Write it in UTF-8.") from None
+        _check_is_text(part)
     if history is None:
         return encode_prompt(text, tokenizer)
     try:
@@ -48,6 +55,13 @@ def prompt_ids(text: str, tokenizer: Tokenizer, history: Sequence[Message] | Non
     except UnusableRecordError as refusal:
         reason = str(refusal).rpartition("; ")[0] or str(refusal)  # Its way out is one for training.
         raise InputError(f"This conversation cannot be put: {reason}.", "Change it as the template asks.") from None
+
+
+def _check_is_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{shorten(text)} is not valid text.", "Write it in UTF-8.") from None
 
 
 def template_end_ids(tokenizer: Tokenizer) -> list[int]:
@@ -77,13 +91,14 @@ def new_tokens(
 ) -> list[list[int]]:
     """What follows each prompt, end token and padding included. A temperature of 0 always takes the likeliest token."""
     model = saved.model
-    # Padded on the left, so that the new tokens of all rows begin in one column.
     width = max(map(len, prompts))
     input_ids = torch.full((len(prompts), width), saved.tokenizer.eos)
     attention_mask = torch.zeros_like(input_ids)
     for row, prompt in enumerate(prompts):
-        input_ids[row, -len(prompt) :] = torch.tensor(prompt)
-        attention_mask[row, -len(prompt) :] = 1
+        # Padded on the left, the new tokens of all rows begin in one column. But an encoder counts from the first.
+        place = slice(len(prompt)) if saved.is_encoder_decoder else slice(width - len(prompt), width)
+        input_ids[row, place] = torch.tensor(prompt)
+        attention_mask[row, place] = 1
     if (highest := int(input_ids.max())) >= model.config.get_text_config().vocab_size:
         problem = f"The prompt has the token {saved.tokenizer.decode([highest])!r}, which the model's embedding lacks."
         raise InputError(problem, "Take it out of the prompt or the chat template.")
@@ -91,7 +106,7 @@ def new_tokens(
     options: dict[str, object] = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
     if streamer:
         options |= {"streamer": streamer, "num_beams": 1}  # A search of beams knows no token before its end.
-    output_ids = model.generate(  # (prompts, width + new tokens)
+    output_ids = model.generate(  # (prompts, the prompt or the decoder's start token + new tokens)
         input_ids.to(model.device),
         attention_mask=attention_mask.to(model.device),
         max_new_tokens=_room(model, width, max_new_tokens),
@@ -102,13 +117,15 @@ def new_tokens(
         return_dict_in_generate=False,
         **options,
     )
-    answers: list[list[int]] = output_ids[:, width:].tolist()
+    answers: list[list[int]] = output_ids[:, 1 if saved.is_encoder_decoder else width :].tolist()
     return answers
 
 
 def answer_text(saved: SavedModel, prompt: list[int], new_ids: list[int]) -> str:
     """Up to an end token. Decoded with the prompt, since a tokenizer may drop the space at the start of a text."""
     answer = list(itertools.takewhile(lambda token: token not in saved.end_ids, new_ids))
+    if saved.is_encoder_decoder:
+        return saved.text_of(answer)
     prompt_text = saved.tokenizer.decode(prompt)
     whole_text = saved.tokenizer.decode(prompt + answer)
     return whole_text[len(prompt_text) :] if whole_text.startswith(prompt_text) else saved.tokenizer.decode(answer)
@@ -147,9 +164,9 @@ def _room(model: PreTrainedModel, prompt_length: int, max_new_tokens: int) -> in
     """Learned positions end. Raises InputError if they do so within the prompt."""
     if getattr(model.config, "rope_parameters", None):
         return max_new_tokens
-    count = getattr(model.config, "max_position_embeddings", prompt_length + max_new_tokens)
+    count: int = getattr(model.config, "max_position_embeddings", prompt_length + max_new_tokens)
     if prompt_length > count:
         positions = positions_of(ModelSpec("", model.config.to_dict()))
         if positions and positions.is_table:
             raise InputError(f"The prompt has {prompt_length} tokens, but the model {count} positions.", "Shorten it.")
-    return max(1, min(max_new_tokens, count - prompt_length))
+    return max(1, min(max_new_tokens, count - (1 if model.config.is_encoder_decoder else prompt_length)))

@@ -63,7 +63,7 @@ def export(request: ExportRequest) -> ExportResult:
 def generate(request: GenerateRequest) -> GenerateResult:
     found = find_model(request)
     if request.chat:
-        found.warn_unless_it_knows_chats()
+        found.check_it_can_chat()
     return generate_text(load_saved_model(found), request)
 
 

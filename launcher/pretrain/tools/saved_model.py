@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, adapter_base, weight_files
 from launcher.data.tokenizers.base import Tokenizer
@@ -16,6 +16,7 @@ from launcher.errors import InputError, first_line
 from launcher.pretrain.checkpoint.export import export_checkpoint
 from launcher.pretrain.distributed.context import choose_device
 from launcher.pretrain.model.adapter import merge_adapter
+from launcher.pretrain.model.build import auto_class
 from launcher.pretrain.model.structure import DTYPES, first_and_count
 from launcher.pretrain.model.tensor_files import LazyTensor
 from launcher.pretrain.model.tying import tied_names, untie
@@ -32,6 +33,15 @@ class SavedModel:
     end_ids: list[int]
     """The tokens that end an answer. A chat model may name more of them than its tokenizer does."""
 
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.model.config.is_encoder_decoder)
+
+    def text_of(self, answer: list[int]) -> str:
+        """Without end tokens, and without those that the tokenizer puts around an encoder-decoder's target."""
+        framing = self.tokenizer.encode_side([""], is_target=True)[0] if self.is_encoder_decoder else []
+        return self.tokenizer.decode([token for token in answer if token not in (*self.end_ids, *framing)])
+
     def also_ending_at(self, ids: Iterable[int]) -> "SavedModel":
         return replace(self, end_ids=sorted({*self.end_ids, *ids}))
 
@@ -45,25 +55,26 @@ def load_saved_model(found: FoundModel) -> SavedModel:
         source = found.request.source
         if found.checkpoint:
             export_checkpoint(found.checkpoint, folder, "hf", precision=None if on_gpu else "fp32")
-            model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=found.trust_remote_code)
+            opener = auto_class(found.spec.is_encoder_decoder)
+            model = opener.from_pretrained(folder, trust_remote_code=found.trust_remote_code)
         elif base := adapter_base(source):
-            model = _open(_without_adapter(base, folder), torch.float32, found.trust_remote_code)
+            model = _open(_without_adapter(base, folder), torch.float32, found)
             _merge_into(model, source, DTYPES[found.spec.gpu_precision] if on_gpu else torch.float32)
         else:
-            model = _open(source, "auto" if on_gpu else torch.float32, found.trust_remote_code)
+            model = _open(source, "auto" if on_gpu else torch.float32, found)
     named = model.generation_config.eos_token_id or []  # One id, or a list.
     end_ids = sorted({found.tokenizer.eos, *np.ravel(named).tolist()})
     return SavedModel(model.to(device), found.tokenizer, found.checkpoint.step if found.checkpoint else None, end_ids)
 
 
-def _open(source: str, dtype: torch.dtype | str, trust_remote_code: bool) -> PreTrainedModel:
+def _open(source: str, dtype: torch.dtype | str, found: FoundModel) -> PreTrainedModel:
     if os.path.isdir(source):
         weight_files(Path(source))  # For its errors, which are plainer.
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(found.spec.is_encoder_decoder).from_pretrained(
             source,
             dtype=dtype,
-            trust_remote_code=trust_remote_code,
+            trust_remote_code=found.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # They are then in the report, by name.
         )
@@ -78,7 +89,7 @@ def _open(source: str, dtype: torch.dtype | str, trust_remote_code: bool) -> Pre
     }
     for fault, names in faults.items():
         if names:
-            hint = "Its weights must be those of the causal language model that its config.json describes."
+            hint = "Its weights must be those of the language model that its config.json describes."
             raise InputError(f"{source} {fault} {first_and_count(names)}.", hint)
     return model
 

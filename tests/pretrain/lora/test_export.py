@@ -18,7 +18,7 @@ def test_each_merged_tensor_is_the_sum_in_float64():
     save_base()
     train(**LORA, lora_layer="layers.1.self_attn.q_proj,down_proj")
     adapter, expected = tensors_in(export(format="peft")), tensors_in("base")
-    layers = ["model.layers.1.self_attn.q_proj", "model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"]
+    layers = ["model.layers.1.self_attn.q_proj", *(f"model.layers.{number}.mlp.down_proj" for number in range(4))]
     assert len(adapter) == 2 * len(layers)
     for layer in layers:
         down, up = (adapter[f"base_model.model.{layer}.lora_{side}.weight"].double() for side in "AB")

@@ -76,7 +76,7 @@ def test_fm9g_s_section_and_stored_adapter_work_as_they_stand():
         loss == reference.loss_by_document(first_batch(run), lambda ids: reference.logits(config, weights, ids)).item()
     )
     assert [group.lr_multiplier for group in run.optimizer._groups] == [1]
-    with pytest.raises(InputError, match="--pretrained_model BASE --resume_ckpt lora.pt"):
+    with pytest.raises(InputError, match=r"--pretrained_model BASE --resume_ckpt lora\.pt"):
         trainer("alone", config, config="tuned", pretrained_model="lora.pt")
 
 
@@ -128,7 +128,7 @@ def test_an_adapter_of_other_sizes_is_refused_before_the_launch():
     save_peft_adapter()
     save_base(hidden_size=64)
     plan = plan_launch(resolve(small_flags(pretrained_model="adapter", lora_r=3)))
-    with pytest.raises(InputError, match="is an adapter for another base: its model.layers.0"):
+    with pytest.raises(InputError, match=r"is an adapter for another base: its model\.layers\.0"):
         preview_model(plan)
 
 

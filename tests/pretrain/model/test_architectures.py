@@ -16,7 +16,7 @@ from launcher.config.positions import positions_of
 from launcher.errors import InputError
 from launcher.pretrain.model.positions import extend_positions
 from launcher.pretrain.model.traits import Isolation
-from tests.pretrain.helpers import export
+from tests.pretrain.helpers import export, first_batch
 from tests.pretrain.model.comparison import (
     assert_same_loss_and_gradient,
     assert_same_tensors,
@@ -132,3 +132,15 @@ def test_the_others_are_refused_in_the_manuals_words(name):
     (words,) = re.findall('"(.*?)"', LISTED[name][1])
     with pytest.raises(InputError, match=re.escape(words)):
         first_step("model")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", having("Packed", "Right"))
+def test_a_lora_of_it_learns_and_is_exported_as_it_was_trained(name):
+    tiny_model(name).save_pretrained("model")
+    run = first_step("model", lora_r=2, train_iters=2, warmup_iters=0, lr_scheduler="constant")
+    assert losses()[0] == pytest.approx(plain_first_loss(plain_model("model"), run).item(), abs=1e-4)
+    with torch.no_grad():
+        trained = run.objective(run.objective.collator.collate(first_batch(run)))[1].mean().item()
+        assert trained == pytest.approx(plain_first_loss(plain_model(paths().final), run).item(), abs=2e-4)
+    assert trained < losses()[0]
