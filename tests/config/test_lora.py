@@ -7,6 +7,7 @@ from launcher.config.lora import choose_layers
 from launcher.errors import InputError
 from launcher.sizing.shape import shape_of
 from tests.support.files import write
+from tests.support.training import as_args, small_flags
 
 LLAMA = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 LAYERS = shape_of({"model_type": "llama", **LLAMA}).model_layers
@@ -66,3 +67,8 @@ def test_a_dry_run_refuses(fm, flags, message):
 def test_what_would_go_unnoticed_is_said(dry):
     assert "lora_alpha has no effect" in " ".join(dry("--config", "tiny", "--lora_alpha", 4)["warnings"])
     assert "this one has new weights" in " ".join(dry("--config", "tiny", "--lora_r", 4)["warnings"])
+
+
+def test_the_advice_for_an_adapter_is_ten_times_the_rate(fm):
+    whole, adapter = (fm("lr", *as_args(small_flags(lora_r=rank)), "--json").json["lr"] for rank in (None, 4))
+    assert adapter == pytest.approx(10 * whole)

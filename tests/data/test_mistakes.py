@@ -1,4 +1,6 @@
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.chats import answer, user
 from tests.support.files import write, write_lines
@@ -37,6 +39,16 @@ def test_hardly_any_token_bears_loss(fm):
     data = write_lines("a.jsonl", [{"input": "q" * 199, "output": str(n)} for n in range(9)])
     (warning,) = warnings_of(fm, "prepare", data=data, max_length=256)
     assert "only 1.0% of the tokens bear loss" in warning
+
+
+@pytest.mark.parametrize(("text", "expected"), [("a b a b", 0), ("a 学 a b", 1)])
+def test_text_that_the_tokenizer_cannot_spell(fm, text, expected):
+    words = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "a": 2, "b": 3}, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", eos_token="</s>").save_pretrained("words")
+    warnings = warnings_of(fm, "prepare", data=write("a.txt", text), tokenizer_path="words")
+    assert sum("25.0% of the tokens are the tokenizer's unknown one" in one for one in warnings) == expected
+    assert len(warnings) == expected
 
 
 @pytest.mark.parametrize(
