@@ -44,7 +44,7 @@ def preview_data(plan: LaunchPlan, is_watched: bool) -> None:
 
 def preview_model(plan: LaunchPlan, is_watched: bool = False) -> None:
     """The same, for what only torch can tell: an unknown family's layers, and whether an adapter fits its base."""
-    if not (plan.start and _is_worth_a_look(plan, is_watched)):
+    if not (plan.start and _is_worth_a_look(plan, is_watched=False)):
         return
     job, start = plan.job, plan.start
     if start.checkpoint:
@@ -52,7 +52,8 @@ def preview_model(plan: LaunchPlan, is_watched: bool = False) -> None:
     else:
         is_second_point = job.model.pretrained_model not in ("", start.weights)  # Which may be FM9G's adapter.
         has_adapter = bool(local_file(start.weights, ADAPTER_CONFIG_NAME) or (job.lora.lora_r and is_second_point))
-    if has_adapter or (job.lora.lora_r and not known_shape(load_model_spec(job.model.config_path), job.batch)):
+    has_unknown_layers = job.lora.lora_r and not known_shape(load_model_spec(job.model.config_path), job.batch)
+    if has_adapter or (has_unknown_layers and _is_worth_a_look(plan, is_watched)):
         request = ModelPreviewRequest(settings=job.to_values(), checkpoints=job.paths.save)
         _tell(_ask("launcher.pretrain.preview", request, "The model"), is_watched)
 

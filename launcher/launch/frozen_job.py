@@ -58,7 +58,8 @@ class FrozenJob(RecordFile):
         if not job and path.is_file():
             raise LaunchError(
                 f"The job {path} fails its checksum: it is damaged, or the settings in the job's script were edited.",
-                "`fmlaunch resume` writes both again, and takes flags for what is to change. "
+                "`fmlaunch resume` writes both again, and takes flags for what is to change; "
+                "a script from --dry-run needs another dry run. "
                 'To run an edited script as it is, delete its line with "checksum".',
                 FailureKind.DAMAGE,
             )

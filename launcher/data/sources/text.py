@@ -1,10 +1,14 @@
 """Plain text, in which a record is a line, a paragraph or the file."""
 
+import re
 from collections.abc import Iterator
 
 from launcher.config.dataset import DataSource
 from launcher.data.sources.parts import FilePart, numbered_lines, split_at_lines, too_large
-from launcher.data.sources.records import MAX_RECORD_CHARS, NumberedRecord
+from launcher.data.sources.records import MAX_RECORD_CHARS, BrokenRecord, NumberedRecord
+
+# As PowerShell's >> appends to a file.
+UTF16_AS_BYTES = re.compile(r"(?:\0[ -~]){4}")
 
 
 def split_text(whole: FilePart, source: DataSource) -> list[FilePart]:
@@ -15,17 +19,23 @@ def split_text(whole: FilePart, source: DataSource) -> list[FilePart]:
 def read_text(part: FilePart, source: DataSource) -> Iterator[NumberedRecord]:
     """Each unit of text as `{"text": ...}`. Only a whole file keeps its blank lines and its last line end."""
     if source.options.text_unit == "line":
-        return _lines(part)
-    return _paragraphs(part) if source.options.text_unit == "paragraph" else _whole_file(part)
+        units = _lines(part)
+    else:
+        units = _paragraphs(part) if source.options.text_unit == "paragraph" else _whole_file(part)
+    for number, text in units:
+        if "\0" in text and UTF16_AS_BYTES.search(text):
+            yield number, BrokenRecord("it is UTF-16, unlike the start of the file; save all of that in one encoding")
+        else:
+            yield number, {"text": text}
 
 
-def _lines(part: FilePart) -> Iterator[NumberedRecord]:
+def _lines(part: FilePart) -> Iterator[tuple[int, str]]:
     for number, line in numbered_lines(part):
         if not line.isspace():
-            yield number, {"text": line.removesuffix("\n")}
+            yield number, line.removesuffix("\n")
 
 
-def _paragraphs(part: FilePart) -> Iterator[NumberedRecord]:
+def _paragraphs(part: FilePart) -> Iterator[tuple[int, str]]:
     lines: list[str] = []
     first_number = chars = 0
     for number, line in numbered_lines(part):
@@ -38,13 +48,13 @@ def _paragraphs(part: FilePart) -> Iterator[NumberedRecord]:
             if chars > MAX_RECORD_CHARS:
                 raise too_large(part, first_number)
         elif lines:
-            yield first_number, {"text": "".join(lines).removesuffix("\n")}
+            yield first_number, "".join(lines).removesuffix("\n")
             lines = []
     if lines:
-        yield first_number, {"text": "".join(lines).removesuffix("\n")}
+        yield first_number, "".join(lines).removesuffix("\n")
 
 
-def _whole_file(part: FilePart) -> Iterator[NumberedRecord]:
+def _whole_file(part: FilePart) -> Iterator[tuple[int, str]]:
     lines = []
     chars = 0
     for _, line in numbered_lines(part):
@@ -53,4 +63,4 @@ def _whole_file(part: FilePart) -> Iterator[NumberedRecord]:
         if chars > MAX_RECORD_CHARS:
             raise too_large(part, 1)
     if lines:
-        yield 1, {"text": "".join(lines)}
+        yield 1, "".join(lines)

@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 
 from launcher.errors import InputError
+from tests.support.data import prepared
 from tests.support.files import sentences, write
 from tests.support.sources import texts_in
 
@@ -106,3 +107,8 @@ def test_a_git_lfs_pointer_is_refused(name, dry):
     with pytest.raises(InputError, match="git lfs pull"):
         texts_in([f"set/{name}"])
     assert any("LFS pointer" in warning for warning in dry("--config=tiny", "--data=set")["warnings"])
+
+
+def test_utf16_that_was_appended_to_a_text_is_refused_at_its_line():
+    with pytest.raises(InputError, match=r"a\.txt.*4.*it is UTF-16"):
+        prepared(write("a.txt", b"a line of the first program\r\n" * 3 + "of the second\r\n".encode("utf-16-le")))

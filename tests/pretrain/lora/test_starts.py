@@ -8,16 +8,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
-from launcher.api.planning import plan_launch
-from launcher.api.preview import preview_model
-from launcher.config.layers import resolve
 from launcher.errors import InputError
 from tests.pretrain.helpers import export, first_batch
 from tests.pretrain.lora.helpers import LORA, save_base
 from tests.pretrain.model.comparison import plain_first_loss, plain_model
 from tests.support import reference
 from tests.support.files import write, write_lines
-from tests.support.training import MODEL, losses, paths, small_flags, train, trainer
+from tests.support.training import MODEL, as_args, losses, paths, small_flags, train, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -123,13 +120,13 @@ def test_an_adapter_that_does_not_fit_is_refused(options, flags, message):
         trainer(**{"pretrained_model": "adapter", "lora_r": 3} | flags)
 
 
-def test_an_adapter_of_other_sizes_is_refused_before_the_launch():
+def test_an_adapter_of_other_sizes_is_refused_before_the_launch(fm):
     save_base()
     save_peft_adapter()
     save_base(hidden_size=64)
-    plan = plan_launch(resolve(small_flags(pretrained_model="adapter", lora_r=3)))
-    with pytest.raises(InputError, match=r"is an adapter for another base: its model\.layers\.0"):
-        preview_model(plan)
+    refused = fm(*as_args(small_flags(pretrained_model="adapter", lora_r=3)))
+    assert (refused.status, "is an adapter for another base: its model.layers.0" in refused.err) == (2, True)
+    assert not paths().checkpoints.parent.exists()
 
 
 def test_a_run_cannot_change_between_lora_and_all_weights():

@@ -165,8 +165,8 @@ def test_each_side_is_cut_at_its_own_length_and_that_is_said(capfd):
     lengths = sorted((len(pair.source), len(pair.target)) for pair in pairs_of(first_batch(run)))
     assert lengths == [(2, 3), (2, 10), (20, 3), (20, 10), (20, 10)]
     said = capfd.readouterr().err
-    assert "3 of 5 pairs: " in said
-    assert "max_target_length" in said
+    assert "3 of 5 pairs are trained with the source cut to max_length" in said
+    assert "3 of 5 pairs are trained with the target cut to max_target_length" in said
 
 
 @pytest.mark.parametrize(
