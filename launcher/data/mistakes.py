@@ -48,7 +48,8 @@ def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
 def _cut_pairs(rows: SourceRows, is_sample: bool) -> Iterator[str]:
     for fate, count in rows.summary.notes.items():
         if fate.is_for_length and 2 * count > rows.summary.records:
-            yield f"{rows.name}: {count:,} of {'the first ' * is_sample}{rows.summary.records:,} pairs are trained {fate}."
+            whole = f"{'the first ' * is_sample}{rows.summary.records:,}"
+            yield f"{rows.name}: {count:,} of {whole} pairs are trained {fate}."
 
 
 def short_run_warnings(

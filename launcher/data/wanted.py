@@ -18,6 +18,7 @@ from launcher.data.sampling.pieces import CuttingRules, PairRules
 from launcher.data.sources.examples import PromptAndAnswer
 from launcher.data.sources.files import SourceFiles, check_source, find_files, left_out_notes
 from launcher.data.sources.left_out import some_of
+from launcher.data.sources.readers import is_json_named_as_text
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.storage import digest
 
@@ -60,7 +61,13 @@ def wanted_rows(
             request, token_keys={path: key if key in unchanged else token_key(key, tokenizer) for path, key in keys}
         )
 
-    return wanted.changed(under_todays_keys)
+    wanted = wanted.changed(under_todays_keys)
+    first_files = dict.fromkeys(path for request in wanted.requests for path in list(request.token_keys)[:1])
+    notes = [
+        f"{path} looks like JSON Lines, but is read as plain text. To train on its fields, name it .jsonl."
+        for path in filter(is_json_named_as_text, first_files)
+    ]
+    return replace(wanted, notes=[*wanted.notes, *notes])
 
 
 def under_first_keys(config: DataConfig, tokenizer: Tokenizer, files_of: FileFinder) -> WantedRows:

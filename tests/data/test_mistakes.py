@@ -35,6 +35,13 @@ def test_long_texts_are_split_and_lose_nothing(fm):
     assert warnings_of(fm, "prepare", data=write("a.txt", "long " * 100)) == []
 
 
+def test_json_lines_that_are_named_as_text(fm):
+    prepared = fm("prepare", *as_args(small_flags(data=write_lines("a.txt", [{"input": "q", "output": "a"}]))))
+    assert "a.txt looks like JSON Lines" in prepared.out + prepared.err
+    prepared = fm("prepare", *as_args(small_flags(data=write("b.txt", "{a set} of words"))))
+    assert "JSON" not in prepared.out + prepared.err
+
+
 def test_hardly_any_token_bears_loss(fm):
     data = write_lines("a.jsonl", [{"input": "q" * 199, "output": str(n)} for n in range(9)])
     (warning,) = warnings_of(fm, "prepare", data=data, max_length=256)

@@ -5,6 +5,7 @@ Every dry run imports this module, so a reader imports its library inside its fu
 """
 
 import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -87,6 +88,18 @@ def inspect_file(path: str, source: DataSource) -> FilePart:
         encoding = _encoding_of(path, sample, source.options.data_encoding)
         format = _text_format(format, sample.decode(encoding, "replace"))
     return FilePart(path, format, start=0, end=size, size=size, compression=compression, encoding=encoding)
+
+
+def is_json_named_as_text(path: str) -> bool:
+    """By its first line. Someone may mean to train on JSON as it stands, so this decides nothing."""
+    if FORMAT_BY_ENDING.get(format_ending(path)) is not FileFormat.TEXT:
+        return False
+    with open_unpacked(path, detect_compression(path)) as file:
+        first_line = file.read(SAMPLE_BYTES).partition(b"\n")[0]
+    try:
+        return isinstance(json.loads(first_line), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _encoding_of(path: str, sample: bytes, data_encoding: str) -> str:

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.pretrain.checkpoint.load import stored_weights
 from launcher.pretrain.model.structure import stored_tensors
 from launcher.runs.checkpoints import list_checkpoints
-from tests.pretrain.helpers import export, plain_loss, stop_after
+from tests.pretrain.helpers import LLAMA, export, plain_loss, stop_after
 from tests.pretrain.lora.helpers import LORA, assert_final_is_base_with_adapter, save_base
 from tests.pretrain.model.comparison import assert_same_tensors, plain_model, tensors_in
 from tests.pretrain.ranks import on_ranks, train_on_ranks
@@ -127,3 +128,14 @@ def test_compiled_blocks_give_the_same_curve():
     assert run.speed.choices.compile
     run.train()
     assert losses() == pytest.approx(train("plain", **LORA, save=False), abs=1e-4)
+
+
+def test_plan_counts_what_peft_trains_and_needs_less(fm):
+    config = AutoConfig.for_model("llama", **LLAMA | {"hidden_size": 2048, "intermediate_size": 8192})
+    config.save_pretrained("model")
+    with torch.device("meta"):
+        peer = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(r=8, target_modules="all-linear"))
+    flags = ["plan", "--model_config=model/config.json", "--max_length=64", "--gpu=H100", "--n_gpus=1", "--json"]
+    whole, adapter = fm(*flags).json, fm(*flags, "--lora_r=8").json
+    assert adapter["trained_parameters"] == peer.get_nb_trainable_parameters()[0]
+    assert adapter["memory_gib"] < whole["memory_gib"]
