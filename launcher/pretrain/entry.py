@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launcher import console, progress, retry
 from launcher.config.trainer_args import parse_trainer_args
-from launcher.errors import LaunchError
+from launcher.errors import InputError, LaunchError
 from launcher.process import die_with_parent
 from launcher.runs.events import Diagnosis
 from launcher.runs.faults import FAULT_VARIABLE
@@ -63,7 +63,7 @@ def _train(args: list[str]) -> None:
     job = parse_trainer_args(args)
     if FAULT_VARIABLE in os.environ:
         Weather(Path(os.environ[FAULT_VARIABLE]), RunPaths.around(Path(job.paths.save)).work_dir).begin()
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(job.paths.cache_dir, "compile")))
+    _make_compilers_cache(job.paths.cache_dir)
     if not (job.parallel.float8 or job.model.trust_remote_code):
         # Wherever torchao is installed, transformers imports it, which makes the start a fifth longer.
         sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
@@ -83,6 +83,15 @@ def _train(args: list[str]) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def _make_compilers_cache(cache_dir: str) -> None:
+    """Importing torch's compiler would make it, and not try again after a fault."""
+    folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(cache_dir, "compile")))
+    try:
+        retry.retrying(lambda: os.makedirs(folder, exist_ok=True), f"create {folder}")
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}.", "Choose another --cache_dir.") from None
 
 
 def _stop_gracefully_on_ctrl_c() -> None:

@@ -138,4 +138,4 @@ def test_plan_counts_what_peft_trains_and_needs_less(fm):
     flags = ["plan", "--model_config=model/config.json", "--max_length=64", "--gpu=H100", "--n_gpus=1", "--json"]
     whole, adapter = fm(*flags).json, fm(*flags, "--lora_r=8").json
     assert adapter["trained_parameters"] == peer.get_nb_trainable_parameters()[0]
-    assert adapter["memory_gib"] < whole["memory_gib"]
+    assert adapter["memory_gib"]["total"] < whole["memory_gib"]["total"]
