@@ -1,5 +1,6 @@
 """The entry point as a process."""
 
+import os
 import subprocess
 import sys
 
@@ -21,3 +22,24 @@ def test_the_package_runs_as_a_module_and_names_a_wrong_argument():
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == EXIT_BAD_INPUT
     assert "Did you mean --train_iters?" in done.stderr
+
+
+FIRST_FOLDER_FAILS = """
+import errno, runpy, sys
+met = []
+def fail_once(event, args):
+    if event == "os.mkdir" and "new-cache" in str(args[0]) and not met:
+        met.append(open("met", "w"))
+        raise OSError(errno.EIO, "Input/output error", args[0])
+sys.addaudithook(fail_once)
+runpy.run_module("launcher.pretrain", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_a_passing_fault_where_the_cache_is_first_made_is_tried_again(monkeypatch):
+    """torch would make that folder as it is imported."""
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    args = entry_args(cache_dir="new-cache", train_iters=1)
+    done = subprocess.run([sys.executable, "-c", FIRST_FOLDER_FAILS, *args], capture_output=True, text=True, timeout=90)
+    assert (done.returncode, os.path.exists("met")) == (0, True), done.stderr
