@@ -10,7 +10,7 @@ from launcher.data import preview
 from launcher.runs.tool_calls import PreviewRequest
 from tests.support.chats import answer, user
 from tests.support.files import pairs, write, write_lines
-from tests.support.training import as_args, small_flags, train
+from tests.support.training import MODEL, as_args, small_flags, train
 
 LONG_CHAT = {"messages": [user("q"), answer("a" * 100)]}
 
@@ -24,7 +24,8 @@ def queue(monkeypatch):
 
 
 def looked_at(**settings):
-    values = TrainJob.from_values({"tokenizer_path": "bytes", "max_length": 64, **settings}).to_values()
+    usual = {"model_config": str(write("model.json", MODEL)), "tokenizer_path": "bytes", "max_length": 64}
+    values = TrainJob.from_values(usual | settings).to_values()
     return preview.preview(
         PreviewRequest(settings=values, cache_dir="cache", vocabulary=259, rows_per_step=1, resumed="")
     )

@@ -1,7 +1,7 @@
 """Real ranks that cost a test little.
 
 Imports and cold caches are most of what a small job takes. So the ranks are forked from a server that has done the
-imports, and each group of them stays for the next test, unless a job fails. Mark a test that uses them `on_ranks`.
+imports, and each group of them stays for the next tests, unless a job fails. Mark a test that uses them `on_ranks`.
 """
 
 import atexit
@@ -26,6 +26,8 @@ from tests.support.fork_server import LEAN_FOLDER
 from tests.support.training import entry_args, losses
 
 LIMIT_S = 240
+MOST_JOBS = 12
+"""Of one group of ranks. Each job leaves threads of gloo's behind, which poll; a hundred take a tenth of a core."""
 PRELOADED = [
     __name__,
     "transformers.models.granite.modeling_granite",
@@ -54,7 +56,10 @@ def call_on_ranks(ranks, function, *args):
     except BaseException:
         group.kill()
         raise
-    _idle_groups[ranks] = group
+    if group.jobs < MOST_JOBS:
+        _idle_groups[ranks] = group
+    else:
+        group.kill()
     return results
 
 
@@ -80,6 +85,7 @@ class _RankGroup:
             "GLOO_SOCKET_IFNAME": "lo",
         }
 
+        self.jobs = 0
         self.pipes, self.processes = [], []
         for rank in range(ranks):
             ours, theirs = forking.Pipe()
@@ -92,6 +98,7 @@ class _RankGroup:
         atexit.register(self.kill)
 
     def call(self, function, args):
+        self.jobs += 1
         for pipe in self.pipes:
             pipe.send((os.getcwd(), dict(os.environ), function, args))
         deadline = time.monotonic() + LIMIT_S

@@ -92,7 +92,7 @@ def test_training_reads_every_setting_but_the_inert_ones(with_a_gpus_memory, mon
             run.train()
         return keys
 
-    # Between them, two runs take every branch that hides a setting.
+    # Between them, three runs take every branch that hides a setting.
     read = read_by(
         "first", train_iters=3, lr_scheduler="warmupstableexp", drop_iters=1, eval_share=0.1, inspect_iters=3
     )
@@ -111,6 +111,7 @@ def test_training_reads_every_setting_but_the_inert_ones(with_a_gpus_memory, mon
         load_dataloader_ckpt=1,
         restart_data=True,
     )
+    read |= read_by("third", train_iters=1, lora_r=2)
     assert read == {key for key, spec in JOB_SPECS.items() if not spec.inert}
 
 
@@ -129,6 +130,7 @@ def test_every_training_setting_reaches_the_entry_point():
         "epochs": {"epochs": 0.25, "train_iters": None},
         "global_batch_size": {"global_batch_size": 8},
         "tp_size": {"tp_size": 2, "n_gpus": 2},
+        "max_target_length": {"max_target_length": 7, "model": {"model_type": "t5"}},
         "replicas": {"replicas": 2, "n_gpus": 2},
     }
     write(Path(unusual_value(JOB_SPECS["dataset_dir"]), "dataset_info.json"), {})

@@ -2,7 +2,7 @@ from dataclasses import fields, replace
 
 from launcher.data.cache.index import RowLayout
 from launcher.data.cache.keys import row_key
-from launcher.data.sampling.pieces import CuttingRules
+from launcher.data.sampling.pieces import CuttingRules, PairRules
 
 USUAL = RowLayout(CuttingRules(32, 0), packing=True)
 UNUSUAL = RowLayout(CuttingRules(2048, 7, "drop", do_compact=True), False, 0.25, is_held_out=True, num_samples=100)
@@ -21,5 +21,8 @@ def test_every_field_of_the_layout_is_in_the_key():
         return [replace(usual, **{field.name: getattr(unusual, field.name)}) for field in fields(usual)]
 
     layouts = each_change(USUAL, UNUSUAL)
-    layouts += [replace(USUAL, cutting=cutting) for cutting in each_change(USUAL.cutting, UNUSUAL.cutting)]
+    of_pairs = replace(UNUSUAL.cutting, pairs=PairRules(8, 1))
+    cuttings = each_change(USUAL.cutting, of_pairs)
+    cuttings += [replace(USUAL.cutting, pairs=pairs) for pairs in each_change(of_pairs.pairs, PairRules(9, 2))]
+    layouts += [replace(USUAL, cutting=cutting) for cutting in cuttings]
     assert len({row_key([], layout) for layout in [USUAL, *layouts]}) == len(layouts) + 1

@@ -18,7 +18,7 @@ def test_a_hugging_face_config_is_initialised_as_transformers_would():
 @pytest.mark.parametrize(
     ("config", "flags", "words"),
     [
-        ({"model_type": "t5"}, {}, "encoder-decoder"),
+        ({"model_type": "whisper"}, {}, "AutoModelForSeq2SeqLM does not open"),
         ({"model_type": "bert", **SMALL, "intermediate_size": 32}, {}, "no causal model"),
         ({"model_type": "nonesuch"}, {}, "Cannot build"),
         ({"model_type": "gpt2", **SMALL, "n_positions": 32}, {}, "--max_length 32"),

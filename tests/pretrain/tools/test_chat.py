@@ -13,6 +13,7 @@ from launcher.pretrain.tools import chat
 from launcher.pretrain.tools.generate import TextStream
 from launcher.pretrain.tools.saved_model import SavedModel
 from tests.support.processes import FMLAUNCH
+from tests.support.tiny_models import tiny_model
 from tests.support.trying import TEMPLATE, Plain, exchange, model_folder
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -95,7 +96,9 @@ def test_what_the_model_would_not_get_is_refused(fm, template, typed, words):
 
 def test_a_stream_passes_on_each_character_once_it_is_whole():
     tokenizer, written = ByteTokenizer(), []
-    stream = TextStream(SavedModel(None, tokenizer, None, [tokenizer.eos]), [tokenizer.bos], written.append)
+    stream = TextStream(
+        SavedModel(tiny_model("llama"), tokenizer, None, [tokenizer.eos]), [tokenizer.bos], written.append
+    )
     for id in [tokenizer.bos, *map(int, tokenizer.encode(["a数b"])[0]), tokenizer.eos]:
         stream.put(torch.tensor([id]))
     assert written == ["a", "数", "b"]

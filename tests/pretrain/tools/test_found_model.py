@@ -27,7 +27,7 @@ def test_a_folder_gives_the_samples_and_the_loss_of_transformers(fm):
     torch.manual_seed(3)
     expected = plain.answer("one", 1, do_sample=True, temperature=0.8, top_p=0.95, top_k=0)
     result = fm("generate", "base", "--prompt=one", "--max_new_tokens=1", "--seed=3", "--json").json
-    assert result == {"step": None, "prompt": "one", "text": expected}
+    assert result == {"step": None, "prompt": "one", "text": expected, "continues_prompt": True}
     assert loss_of(fm, "base") == pytest.approx(plain.loss(PAIRS), abs=1e-5)
     assert not os.path.exists("data")
 
