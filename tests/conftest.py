@@ -2,6 +2,7 @@ import contextlib
 import gc
 import json
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
 
@@ -61,9 +62,11 @@ def quick_starts(monkeypatch):
 
 
 @pytest.fixture
-def lean_starts(monkeypatch):
+def lean_starts(monkeypatch, tmp_path_factory):
     """torchrun is a real descendant, which gets its signals, but leaves out a part of torch that it does not use."""
-    monkeypatch.setenv("PYTHONPATH", str(fork_server.LEAN_FOLDER), prepend=os.pathsep)
+    # A copy, since a snapshot takes the whole repository of a folder on the path.
+    folder = shutil.copytree(fork_server.LEAN_FOLDER, tmp_path_factory.mktemp("lean"), dirs_exist_ok=True)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def pytest_collection_finish():

@@ -112,7 +112,7 @@ if len(open("seen").readlines()) == 1:
     ("flags", "seen", "changed"), [([], "first first second", 2), (["--snapshot=False"], "first second second", 1)]
 )
 def test_a_restart_keeps_an_editable_install_as_it_was_and_a_resume_takes_it_anew(
-    fm, lean_starts, monkeypatch, flags, seen, changed
+    fm, monkeypatch, flags, seen, changed
 ):
     """The ranks have an environment of their own, whose torchrun is first on the PATH."""
     write("checkout/src/kit/__init__.py", "WORD = 'first'")
