@@ -1,6 +1,6 @@
 """Every causal architecture of transformers, made tiny, beside transformers itself and the manual's list.
 
-`make test` runs a sample, and `make test-models` all.
+`make test` runs a sample, and `make test-models` all; with LoRA, `make test-lora-models` does.
 """
 
 import copy
@@ -30,6 +30,7 @@ from tests.support.tiny_models import ARCHITECTURES, POSITIONS, tiny_config, tin
 from tests.support.training import losses, paths, trainer
 
 SAMPLE = ["deepseek_v3", "gemma3n_text", "gemma4_text", "gpt_neox", "nemotron", "xlm-roberta", "zamba2", "prophetnet"]
+LORA_SAMPLE = ["deepseek_v4", "git", "gpt_neox", "mamba2"]
 MANUAL = ROOT / "docs/models.md"
 ONLY_IN_FP32 = "Only with `--precision fp32`"
 
@@ -43,10 +44,10 @@ def rows_of_the_manual():
 LISTED = {name: (result, remark) for result, names, remark in rows_of_the_manual() for name in names}
 
 
-def having(*results):
+def having(*results, sample=SAMPLE, others=pytest.mark.models):
     """An architecture that the manual lacks is expected to be packed."""
     names = [name for name in ARCHITECTURES if LISTED.get(name, ("Packed", ""))[0] in results]
-    return [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.models) for name in names]
+    return [pytest.param(name, marks=() if name in sample else others) for name in names]
 
 
 def test_the_manual_lists_each_architecture_once():
@@ -135,7 +136,7 @@ def test_the_others_are_refused_in_the_manuals_words(name):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", having("Packed", "Right"))
+@pytest.mark.parametrize("name", having("Packed", "Right", sample=LORA_SAMPLE, others=pytest.mark.lora_models))
 def test_a_lora_of_it_learns_and_is_exported_as_it_was_trained(name):
     tiny_model(name).save_pretrained("model")
     run = first_step("model", lora_r=2, train_iters=2, warmup_iters=0, lr_scheduler="constant")
