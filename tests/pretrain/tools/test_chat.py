@@ -111,7 +111,18 @@ def test_in_a_terminal_ctrl_c_stops_an_answer_and_ctrl_d_the_chat():
         json.dumps({"suppress_tokens": [id for id in range(259) if id != 3 + ord("z")]})
     )
     ours, theirs = pty.openpty()
-    command = ["setsid", "--ctty", "--wait", *FMLAUNCH, "chat", folder, "--max_new_tokens=90000"]
+    # Tests that a script starts in the background inherit an ignored SIGINT.
+    command = [
+        "env",
+        "--default-signal=INT",
+        "setsid",
+        "--ctty",
+        "--wait",
+        *FMLAUNCH,
+        "chat",
+        folder,
+        "--max_new_tokens=90000",
+    ]
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
     screen = b""
     try:
