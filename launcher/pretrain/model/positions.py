@@ -75,6 +75,7 @@ def _weights_depend_on(key: str, config: PreTrainedConfig) -> bool:
     longer = copy.deepcopy(config)
     setattr(longer.get_text_config(), key, 2 * getattr(config.get_text_config(), key))
     with torch.device("meta"):
-        models = [auto_class(one).from_config(one, trust_remote_code=True) for one in (config, longer)]
+        opener = auto_class(config.is_encoder_decoder)
+        models = [opener.from_config(one, trust_remote_code=True) for one in (config, longer)]
     usual, extended = ([tensor.shape for tensor in model.state_dict().values()] for model in models)
     return usual != extended
