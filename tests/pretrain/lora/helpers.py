@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model
 
 from launcher.data.tokenizers.base import ByteTokenizer
 from tests.pretrain.helpers import export
@@ -18,6 +18,17 @@ IDS = torch.arange(3, 30)[None]
 def save_base(model_type="llama", folder="base", **changes):
     tiny_model(model_type, **changes).save_pretrained(folder)
     ByteTokenizer().save(Path(folder))
+
+
+def save_random_adapter(config):
+    """Of the folder `base`, as `adapter`. Returns peft's model."""
+    adapted = get_peft_model(plain_model("base"), config)
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    adapted.save_pretrained("adapter")
+    return adapted
 
 
 def logits(model):

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from launcher.errors import InputError
 from tests.pretrain.helpers import export, first_batch
-from tests.pretrain.lora.helpers import LORA, save_base
+from tests.pretrain.lora.helpers import LORA, save_base, save_random_adapter
 from tests.pretrain.model.comparison import plain_first_loss, plain_model
 from tests.support import reference
 from tests.support.files import write, write_lines
@@ -20,13 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def save_peft_adapter(**options):
-    adapted = get_peft_model(plain_model("base"), LoraConfig(**{"r": 3, "target_modules": ["v_proj"]} | options))
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.2 * torch.randn_like(parameter))
-    adapted.save_pretrained("adapter")
-    return adapted
+    return save_random_adapter(LoraConfig(**{"r": 3, "target_modules": ["v_proj"]} | options))
 
 
 def first_loss(run="run", **flags):

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig
 
-from launcher.data.tokenizers.base import ByteTokenizer
 from launcher.errors import InputError
+from tests.pretrain.lora.helpers import save_base, save_random_adapter
 from tests.pretrain.model.comparison import assert_same_loss_and_gradient, first_step, plain_first_loss, plain_model
 from tests.support.files import write
 from tests.support.tiny_models import tiny_config, tiny_model
@@ -25,15 +25,8 @@ ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 def save_adapter(config, model_type="llama", **changes):
     """Returns peft's model. The tokenizer stands only in the base's folder."""
-    tiny_model(model_type, **changes).save_pretrained("base")
-    ByteTokenizer().save(Path("base"))
-    adapted = get_peft_model(plain_model("base"), config)
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.2 * torch.randn_like(parameter))
-    adapted.save_pretrained("adapter")
-    return adapted
+    save_base(model_type, **changes)
+    return save_random_adapter(config)
 
 
 def test_a_lora_is_merged_and_the_run_resumes_without_it():
