@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from launcher import console
 from launcher.cli.main import invoke
 from tests.support import fork_server, nvml
+from tests.support.files import write
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -136,3 +137,15 @@ def hub_model():
         return name
 
     return fetch
+
+
+@pytest.fixture
+def programs(monkeypatch, tmp_path):
+    """Puts shell lines on the path, as programs. Each notes its calls in the file `calls`."""
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+
+    def install(**bodies):
+        for name, body in bodies.items():
+            write(f"bin/{name}", f'#!/bin/bash\necho "{name} $*" >>"{tmp_path}/calls"\n{body}\n').chmod(0o755)
+
+    return install

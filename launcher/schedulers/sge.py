@@ -83,6 +83,8 @@ def _status_of(job: str, code: str) -> JobStatus:
         shown = call(["qstat", "-j", job], harmless="do not exist")
         reason = re.search(r"(?m)^error reason +\d+: +(?:.*?\]: )?(.*)", shown)
         return JobStatus(RunState.QUEUED, f"{code}: {reason[1]}" if reason else code)
+    if code == "Rt":
+        return JobStatus(RunState.QUEUED, "Rt: if it stays so, `fmlaunch stop` and `resume` submit it anew")
     state = RunState.QUEUED if "q" in code else RunState.RUNNING
     return JobStatus(state, code, is_held="h" in code, is_rerun="R" in code and "d" not in code)
 

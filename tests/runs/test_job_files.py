@@ -21,7 +21,7 @@ from launcher.schedulers.local import Local
 from launcher.supervisor import node
 from launcher.supervisor.coordinator import NodeReport
 from tests.support.faults import flip_bit
-from tests.support.files import FIXTURES, write
+from tests.support.files import FIXTURES
 from tests.support.processes import wait_for
 from tests.support.scripts import script
 from tests.support.training import paths
@@ -31,15 +31,9 @@ IN_SLURM = {"SLURM_JOB_ID": "1", "SLURM_ARRAY_TASK_ID": "0"}
 
 
 @pytest.fixture
-def programs(monkeypatch):
-    monkeypatch.setenv("PATH", os.path.abspath("bin"), prepend=os.pathsep)
-
-    def install(**bodies):
-        for name, body in bodies.items():
-            write(f"bin/{name}", f"#!/bin/bash\n{body}\n").chmod(0o755)
-
-    install(sbatch="cat >submitted; echo 1", scontrol="", squeue="", srun="touch started")
-    return install
+def programs(programs):
+    programs(sbatch="cat >submitted; echo 1", scontrol="", squeue="", srun="touch started")
+    return programs
 
 
 def frozen_job(**flags):

@@ -8,23 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from launcher.schedulers.sge import GridEngine
 from launcher.schedulers.slurm import Slurm
 from tests.support.files import write
 from tests.support.scripts import logs, script
 
 SLURM = ["--scheduler=slurm", "--device=cpu", "--skip_checks"]
 PARTITION = "PartitionName=p Default=YES MaxTime=UNLIMITED MinNodes=0 MaxNodes=UNLIMITED TotalNodes=9"
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    monkeypatch.setenv("PATH", os.path.abspath("bin"), prepend=os.pathsep)
-
-    def install(**bodies):
-        for name, body in bodies.items():
-            write(f"bin/{name}", f'#!/bin/bash\necho "{name} $*" >>calls\n{body}\n').chmod(0o755)
-
-    return install
 
 
 def calls():
@@ -46,6 +36,16 @@ def test_a_job_on_another_cluster_is_looked_for_and_cancelled_there(fm, programs
 def test_slurms_rarer_states_are_not_taken_for_running(programs, code, state):
     programs(squeue=f"echo '12|{code}|None'")
     assert Slurm().job_statuses(["12"])["12"].state == state
+
+
+@pytest.mark.parametrize(
+    ("code", "state", "is_rerun"),
+    [("r", "running", False), ("Rr", "running", True), ("dRr", "running", False), ("Rt", "queued", False)],
+)
+def test_grid_engines_states_after_a_rescheduling(programs, code, state, is_rerun):
+    programs(qstat=f"echo '  12 0.5 run me {code} 12/30/2026'")
+    job = GridEngine().job_statuses(["12"])["12"]
+    assert (job.state, job.is_rerun) == (state, is_rerun)
 
 
 @pytest.mark.parametrize(("scheduler", "variable"), [("pbs", "PBS_NODEFILE"), ("lsf", "LSB_MCPU_HOSTS")])

@@ -85,10 +85,3 @@ def test_a_suspension_neither_stops_the_run_nor_costs_it_the_save_before_its_tim
     time.sleep(3)
     assert (status(fm)["state"], (logs() / "control/stop").exists()) == ("running", False)
     assert (end_of(fm)["attempts"][0]["outcome"], lives()) == ("stopped", 1)
-
-
-def test_a_job_that_is_rescheduled_goes_on(fm, cluster):
-    job = submit(fm, cluster, "life or work()", "--max_restarts=1")
-    wait_for(are_ready(2))
-    cluster.bed.call("qmod", "-rj", job)
-    assert (end_of(fm, seconds=60)["state"], lives()) == ("finished", 2), (logs() / "job.log").read_text()

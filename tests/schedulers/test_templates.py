@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from launcher.launch.frozen_job import FrozenJob
 from tests.support.files import write
-from tests.support.scripts import lives, script
+from tests.support.scripts import lives, logs, script
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
@@ -43,17 +43,11 @@ def text_of(pieces):
 
 
 @pytest.fixture
-def programs(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+def programs(programs, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))  # PBS and Grid Engine start login shells, and a profile may be slow.
     write("nodes", "127.0.0.1\nlocalhost\n")
-
-    def install(**bodies):
-        for name, body in bodies.items():
-            write(f"bin/{name}", f"#!/bin/bash\n{body}\n").chmod(0o755)
-
-    install(**STARTERS)
-    return install
+    programs(**STARTERS)
+    return programs
 
 
 def run_script(scheduler, text):
@@ -62,7 +56,7 @@ def run_script(scheduler, text):
         (container,) = list(yaml.safe_load_all(text))[1]["spec"]["template"]["spec"]["containers"]
         text, job = (word.replace("$$", "$") for word in (container["command"][2], container["env"][0]["value"]))
         text, env["FMLAUNCH_JOB"] = text.replace("/tmp/fmlaunch-job.json", f"{os.getcwd()}/pod.json"), job
-    return subprocess.run(["bash", write("job.sh", text)], env=env, timeout=120).returncode
+    return subprocess.run(["bash", write("job.sh", text)], env=env, timeout=120, start_new_session=True).returncode
 
 
 @pytest.mark.parametrize("scheduler", [*BATCH, "ssh", "kubernetes"])
@@ -219,3 +213,19 @@ def test_a_pod_runs_its_node(dry, programs):
         == 0
     )
     assert lives() == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "is_asked_to_stop"), [("Rq", -9, False), ("hRq", -9, False), ("dr", 75, True)]
+)
+def test_grid_engines_notice_ends_a_rescheduled_job_at_once_and_lets_a_deleted_one_save(
+    dry, programs, code, status, is_asked_to_stop
+):
+    """With a stand-in, since the real one races with itself when it reschedules."""
+    # The job's script leads the session.
+    node = 'control=${2%/jobs/*}/control; kill -USR2 $(cut -d" " -f6 /proc/$$/stat)\n'
+    node += 'until [[ -e $control/stop ]]; do sleep 0.05; done; echo 75 >"$control/outcome"'
+    programs(fmlaunch=node, qstat=f"echo '  1 0.5 run me {code} 12/30/2026'")
+    Path("nodes").write_text("127.0.0.1\n")
+    text = dry(*script(""), "--scheduler=sge", "--device=cpu", "--container=env")["script"]
+    assert (run_script("sge", text), (logs() / "control/stop").exists()) == (status, is_asked_to_stop)
