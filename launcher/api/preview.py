@@ -3,9 +3,12 @@
 import json
 import logging
 import os
-import subprocess
 import sys
+import tempfile
+from pathlib import Path
+from subprocess import PIPE, Popen, TimeoutExpired
 
+from launcher import progress
 from launcher.config.model import load_model_spec
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, local_file
 from launcher.errors import InputError
@@ -19,6 +22,7 @@ logger = logging.getLogger(__name__)
 # Without the first entry of the path, which is the working directory and could shadow a module.
 CHILD_CODE = "import sys; del sys.path[0]; from {module} import main; main()"
 TIMEOUT_S = 120
+"""Without a sign of progress. Comparing a large base with the one that an adapter names takes longer."""
 
 
 def preview_data(plan: LaunchPlan, is_watched: bool) -> None:
@@ -54,7 +58,7 @@ def preview_model(plan: LaunchPlan, is_watched: bool = False) -> None:
         has_adapter = bool(local_file(start.weights, ADAPTER_CONFIG_NAME) or (job.lora.lora_r and is_second_point))
     has_unknown_layers = job.lora.lora_r and not known_shape(load_model_spec(job.model.config_path), job.batch)
     if has_adapter or (has_unknown_layers and _is_worth_a_look(plan, is_watched)):
-        request = ModelPreviewRequest(settings=job.to_values(), checkpoints=job.paths.save)
+        request = ModelPreviewRequest(settings=job.to_values(), checkpoints=job.paths.save, has_adapter=has_adapter)
         _tell(_ask("launcher.pretrain.preview", request, "The model"), is_watched)
 
 
@@ -75,19 +79,31 @@ def _tell(preview: Preview, is_watched: bool) -> None:
 
 def _ask(module: str, request: Record, subject: str) -> Preview:
     """A look that fails is no reason to keep a job from its nodes."""
-    try:
-        done = subprocess.run(
-            [sys.executable, "-c", CHILD_CODE.format(module=module)],
-            input=json.dumps(request.to_json()),
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIMEOUT_S,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        )
-    except subprocess.TimeoutExpired:
-        return Preview(warnings=[f"{subject} was not looked at, since that took over {TIMEOUT_S} s."])
-    if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    command = [sys.executable, "-c", CHILD_CODE.format(module=module)]
+    with tempfile.TemporaryDirectory() as control:
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", progress.CONTROL_VARIABLE: control, "LOCAL_RANK": "0"}
+        with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, errors="replace", env=env) as child:
+            try:
+                out, err = _output_of(child, json.dumps(request.to_json()), Path(control, "beat-0"), subject)
+            except TimeoutExpired:
+                return Preview(warnings=[f"{subject} was not looked at, since that got nowhere in {TIMEOUT_S} s."])
+            finally:
+                child.kill()
+    if child.returncode:
+        reason = err.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         return Preview(warnings=[f"{subject} could not be looked at: {reason}"])
-    return Preview.model_validate(json.loads(done.stdout.splitlines()[-1]))
+    return Preview.model_validate(json.loads(out.splitlines()[-1]))
+
+
+def _output_of(child: "Popen[str]", request: str | None, heartbeat: Path, subject: str) -> tuple[str, str]:
+    """Waits for as long as the child reports progress."""
+    last_beat = b""
+    while True:
+        try:
+            return child.communicate(request, TIMEOUT_S)
+        except TimeoutExpired:
+            beat = heartbeat.read_bytes() if heartbeat.exists() else b""
+            if beat == last_beat:
+                raise
+            logger.info(f"{subject} is still being looked at; --skip_checks leaves that to the job.")
+            request, last_beat = None, beat

@@ -34,18 +34,18 @@ def preview(request: ModelPreviewRequest) -> Preview:
         model = build_meta_model(spec, config, job.seed, trust_remote_code)
         if job.lora.lora_r:
             choose_layers(job.lora.lora_layer, layers_of(model))
-        # A download is the job's to make.
-        if (
-            not is_hub_name(spec.name)
-            or os.path.exists(spec.name)
-            or any(local_file(spec.name, one) for one in WEIGHT_NAMES)
-        ):
+        if request.has_adapter and not _needs_download(spec.name):
             folder = Path(job.paths.save) if job.checkpoint.save else None
             start = choose_start(job.checkpoint, job.model.pretrained_model, folder)
             starting_weights(start, job, model, DistributedContext(torch.device("cpu")))
     except InputError as error:
         return Preview(refusal=error.message, hint=error.hint)
     return Preview()
+
+
+def _needs_download(name: str) -> bool:
+    """That is the job's to make."""
+    return is_hub_name(name) and not os.path.exists(name) and not any(local_file(name, one) for one in WEIGHT_NAMES)
 
 
 def main() -> None:

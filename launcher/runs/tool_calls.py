@@ -156,6 +156,8 @@ class ModelPreviewRequest(Record):
     settings: dict[str, SettingValue]
     """The TrainJob's, by key."""
     checkpoints: str
+    has_adapter: bool
+    """Whether the launch starts from one. Only then is there a reason to read the base."""
 
 
 class Preview(Record):

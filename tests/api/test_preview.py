@@ -75,3 +75,21 @@ def test_a_resume_on_other_data_is_refused_before_the_launch_and_the_state_stays
     outcome = fm(*as_args(small_flags(train_iters=4, **({} if change == "records" else {change: 48}))))
     assert (outcome.status, "The data has changed since step 2" in outcome.err) == (2, True)
     assert not os.path.exists("data/checkpoints/logs")
+
+
+@pytest.mark.parametrize(("reports", "is_queued"), [(True, False), (False, True)])
+def test_a_long_look_is_waited_for_while_it_gets_on(fm, queue, monkeypatch, reports, is_queued):
+    child = f"""
+import time
+from launcher import progress
+for step in range(50):
+    if {reports} or not step:
+        progress.report(step)
+    time.sleep(0.1)
+print('{{{{"refusal": "another base"}}}}')
+"""
+    monkeypatch.setattr("launcher.api.preview.CHILD_CODE", child)
+    monkeypatch.setattr("launcher.api.preview.TIMEOUT_S", 2)
+    outcome = fm(*queue, *as_args(small_flags()))
+    assert (os.path.exists("submitted"), "got nowhere in 2 s" in outcome.err) == (is_queued,) * 2
+    assert ("another base" in outcome.err) != is_queued
