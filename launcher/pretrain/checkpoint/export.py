@@ -1,22 +1,14 @@
 """Getting a model out: safetensors that plain transformers opens, an adapter for peft, or the old trainer's `.pt`."""
 
-import contextlib
 import functools
 import itertools
 import json
 import logging
-import os
-import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
 import torch
 import transformers
-from huggingface_hub import constants as hub_constants
-from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
@@ -28,10 +20,17 @@ from launcher.config.model import load_model_spec
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from launcher.config.training import Precision
 from launcher.errors import InputError, LaunchError
+from launcher.pretrain.checkpoint.export_files import (
+    json_bytes,
+    new_export,
+    read_weights,
+    split_into_files,
+    write_safetensors,
+    write_safetensors_file,
+)
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
 from launcher.pretrain.checkpoint.layout import SavedLayout
 from launcher.pretrain.checkpoint.load import lazy_weights
-from launcher.pretrain.checkpoint.shard_files import explaining_write_errors
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.lora.base import open_base_of
@@ -43,18 +42,14 @@ from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
 from launcher.pretrain.model.structure import DTYPES, stored_tensors
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
 from launcher.retry import retrying
-from launcher.runs.checkpoints import Checkpoint, commit, unfinished_folder
-from launcher.runs.integrity import checksum_damage, size_and_checksum
-from launcher.runs.lease import check_inherited_claim
+from launcher.runs.checkpoints import Checkpoint
+from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import ExportMark
 from launcher.runs.side_files import read_side_files
 from launcher.runs.tool_calls import ExportFormat
 from launcher.storage import JsonObject, replacing
 
 logger = logging.getLogger(__name__)
-
-MAX_FILE_PARAMETERS = 2**30
-"""Of one safetensors file, and so of what an export holds in memory. A block is never split, however large."""
 
 
 def export_live_model(
@@ -65,13 +60,16 @@ def export_live_model(
     dtype = DTYPES[precision]
     empty = None if hf_model.is_custom_code() else empty_model(type(hf_model), hf_model.config, dtype)
 
-    def gather(shard: Tensor) -> Tensor:
+    def gather(name: str, shard: Tensor) -> Tensor:
         progress.report(phase=progress.SAVING)
-        tensor = shard.to(context.device)
+        # Cast first, it is half the traffic. But an adapter is merged before anything is rounded.
+        tensor = shard.to(context.device, shard.dtype if model.lora else layout.weights[name].dtype)
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     weights = {
-        name: LazyTensor(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), functools.partial(gather, shard))
+        name: LazyTensor(
+            torch.empty(shard.shape, dtype=shard.dtype, device="meta"), functools.partial(gather, name, shard)
+        )
         for name, shard in stored_tensors(hf_model).items()
     }
     if model.lora:
@@ -80,11 +78,11 @@ def export_live_model(
     if context.is_main:
         config = _for_auto_model(_config_in(dtype, hf_files))
         if config != json.loads(hf_files[CONFIG_NAME]):  # Left as it is, it can stand in for a checkpoint's.
-            hf_files = hf_files | {CONFIG_NAME: _json_bytes(config)}
-        with _new_export(target, hf_files, mark) as folder:
-            _write_safetensors(folder, layout, weights)
+            hf_files = hf_files | {CONFIG_NAME: json_bytes(config)}
+        with new_export(target, hf_files, mark) as folder:
+            write_safetensors(folder, layout, weights)
     else:
-        for name in itertools.chain(*_split_into_files(layout).values()):
+        for name in itertools.chain(*split_into_files(layout).values()):
             weights[name].read()
     context.barrier()
 
@@ -97,7 +95,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     dtype = DTYPES[precision or checkpoint.manifest.precision]
     hf_files = _side_files_of(checkpoint)
     config = _config_in(dtype, hf_files)
-    hf_files[CONFIG_NAME] = _json_bytes(_for_auto_model(config))
+    hf_files[CONFIG_NAME] = json_bytes(_for_auto_model(config))
     mark = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
     if format == "peft":
         _export_adapter(checkpoint, target, hf_files, mark, precision)
@@ -111,13 +109,13 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
         weights = merged(_base_of(checkpoint, model) | weights, checkpoint.manifest.adapter, model, held_in)
     layout = _layout_of(weights, _empty_model_of(checkpoint, config, dtype), dtype)
     if format == "fm9g":
-        hf_files[CONFIG_NAME] = _json_bytes(config_to_fm9g(config))
-    with _new_export(target, hf_files, mark) as folder:
+        hf_files[CONFIG_NAME] = json_bytes(config_to_fm9g(config))
+    with new_export(target, hf_files, mark) as folder:
         if format == "fm9g":
             with replacing(folder / f"fm9g_live_checkpoint-{checkpoint.step}.pt") as file:
-                torch.save(weights_to_fm9g(_read(weights, list(weights), layout)), file)
+                torch.save(weights_to_fm9g(read_weights(weights, list(weights), layout)), file)
         else:
-            _write_safetensors(folder, layout, weights)
+            write_safetensors(folder, layout, weights)
 
 
 def _export_adapter(
@@ -132,16 +130,16 @@ def _export_adapter(
     needs_base = not (opens_as_trained(manifest) and without_matrices(own).keys() <= base.keys())
     base_name = str(target.absolute() / BASE_FOLDER) if needs_base else manifest.base.name
     files = {name: content for name, content in hf_files.items() if name != CONFIG_NAME}
-    files[ADAPTER_CONFIG_NAME] = _json_bytes(peft_config(manifest, model, base_name))
+    files[ADAPTER_CONFIG_NAME] = json_bytes(peft_config(manifest, model, base_name))
     if needs_base:
         files |= {f"{BASE_FOLDER}/{name}": content for name, content in hf_files.items()}
-    with _new_export(target, files, mark.model_copy(update={"base": None if needs_base else manifest.base})) as folder:
+    with new_export(target, files, mark.model_copy(update={"base": None if needs_base else manifest.base})) as folder:
         tensors = peft_tensors(own, manifest.adapter, model, DTYPES[precision or "fp32"])
-        retrying(lambda: _write_safetensors_file(folder / PEFT_WEIGHT_NAMES[0], tensors), f"write {target}")
+        retrying(lambda: write_safetensors_file(folder / PEFT_WEIGHT_NAMES[0], tensors), f"write {target}")
         if needs_base:
             dtype, weights = DTYPES[precision or manifest.precision], without_matrices(own) | base
             empty = _empty_model_of(checkpoint, json.loads(hf_files[CONFIG_NAME]), dtype)
-            _write_safetensors(folder / BASE_FOLDER, _layout_of(weights, empty, dtype), weights)
+            write_safetensors(folder / BASE_FOLDER, _layout_of(weights, empty, dtype), weights)
 
 
 def _meta_model_of(checkpoint: Checkpoint, hf_files: HfFiles) -> PreTrainedModel:
@@ -159,11 +157,6 @@ def _base_of(checkpoint: Checkpoint, model: PreTrainedModel) -> LazyWeights:
 
 def _layout_of(weights: LazyWeights, empty: PreTrainedModel | None, dtype: torch.dtype) -> SavedLayout:
     return SavedLayout({name: tensor.meta for name, tensor in weights.items()}, empty, dtype)
-
-
-def _read(weights: LazyWeights, names: list[str], layout: SavedLayout) -> dict[str, Tensor]:
-    """On the CPU, in the types that the export has for them."""
-    return {name: weights[name].read().to("cpu", layout.weights[name].dtype) for name in names}
 
 
 def _side_files_of(checkpoint: Checkpoint) -> HfFiles:
@@ -207,63 +200,3 @@ def _empty_model_of(checkpoint: Checkpoint, config: JsonObject, dtype: torch.dty
         hint = "Export it with the version that trained it, which run.json names."
         raise LaunchError(f"{checkpoint.path} is a {name}, which this version of transformers lacks.", hint)
     return empty_model(model_class, config_from(config), dtype)
-
-
-@contextlib.contextmanager
-def _new_export(target: Path, hf_files: HfFiles, mark: ExportMark) -> Iterator[Path]:
-    """A folder for the weights, which takes the name of `target` once they are written."""
-    folder = unfinished_folder(target)
-    try:
-        with explaining_write_errors(target):
-            retrying(lambda: write_hf_files(hf_files, folder), f"save {target}")
-            yield folder
-            files = retrying(lambda: [path for path in folder.rglob("*") if path.is_file()], f"save {target}")
-            checksums = {str(path.relative_to(folder)): size_and_checksum(path) for path in files}
-            check_inherited_claim()
-            commit(folder, target, mark.model_copy(update={"files": checksums}))
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _split_into_files(layout: SavedLayout) -> dict[str, list[str]]:
-    """Each file's weights, by the model's names. Decided from the shapes alone, so they can be fetched file by file."""
-    parts = {names[0]: names for names in layout.parts()}
-    split = split_state_dict_into_shards_factory(
-        parts,
-        get_storage_size=lambda names: sum(layout.weights[name].numel() for name in names),
-        filename_pattern=hub_constants.SAFETENSORS_WEIGHTS_FILE_PATTERN,
-        max_shard_size=MAX_FILE_PARAMETERS,
-    )
-    return {file: [name for key in keys for name in parts[key]] for file, keys in split.filename_to_tensors.items()}
-
-
-def _write_safetensors(folder: Path, layout: SavedLayout, weights: LazyWeights) -> None:
-    files = _split_into_files(layout)
-    weight_map: dict[str, str] = {}
-    total_size = 0
-    for file_name, names in files.items():
-        tensors = layout.convert(_read(weights, names, layout))
-        retrying(functools.partial(_write_safetensors_file, folder / file_name, tensors), f"write {file_name}")
-        weight_map |= dict.fromkeys(tensors, file_name)
-        total_size += sum(tensor.nbytes for tensor in tensors.values())
-        del tensors  # Before the next file's are read.
-    if len(files) > 1:
-        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        name = hub_constants.SAFETENSORS_INDEX_FILE
-        retrying(lambda: write_hf_files({name: _json_bytes(index)}, folder), f"write {name}")
-
-
-def _write_safetensors_file(path: Path, tensors: dict[str, Tensor]) -> None:
-    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    try:
-        safetensors.torch.save_file(contiguous, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from None
-    # safetensors makes its files private, whatever the umask.
-    shutil.copymode(next(path.parent.glob("*config.json")), path)
-    with path.open("rb") as written:
-        os.fsync(written.fileno())
-
-
-def _json_bytes(content: JsonObject) -> bytes:
-    return json.dumps(content, indent=2).encode()

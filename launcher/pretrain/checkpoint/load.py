@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -80,12 +80,38 @@ def _report_reading() -> None:
     progress.report(phase=progress.current_phase())
 
 
-def _reading(checkpoint: Checkpoint, read: Callable[[dcp.FileSystemReader], T]) -> T:
+class _Reader(dcp.FileSystemReader):
+    """Reads the metadata once for all loads. It lists every rank's share of every tensor, so it can take seconds."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.path)
+        self._metadata: dcp.Metadata | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        if self._metadata is None:
+            self._metadata = super().read_metadata(*args, **kwargs)
+        return self._metadata
+
+    def weights(self) -> dict[str, Tensor]:
+        entries = _reading(self, self.read_metadata).state_dict_metadata
+        return {
+            key.removeprefix(WEIGHT_PREFIX): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+            for key, entry in entries.items()
+            if key.startswith(WEIGHT_PREFIX) and isinstance(entry, dcp.TensorStorageMetadata)
+        }
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        """They are given by checkpoint key."""
+        # Each rank reads its own slices, and needs to agree with no other.
+        _reading(self, lambda: dcp.load(tensors, storage_reader=self, no_dist=True))
+
+
+def _reading(reader: _Reader, read: Callable[[], T]) -> T:
     """torch reports a read that failed as any of several errors. The files have just passed their checksums."""
 
     def once() -> T:
         try:
-            return read(dcp.FileSystemReader(checkpoint.path))
+            return read()
         except dcp.CheckpointException as error:
             causes = [cause for cause, _ in error.failures.values()]
             if not all(isinstance(cause, OSError | RuntimeError | AssertionError) for cause in causes):
@@ -94,50 +120,39 @@ def _reading(checkpoint: Checkpoint, read: Callable[[dcp.FileSystemReader], T]) 
                 raise
             raise OSError(first_line(causes[0])) from None
 
-    return retrying(once, f"read {checkpoint.path}")
+    return retrying(once, f"read {reader.path}")
 
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The shapes and types of its weights, as tensors on the meta device, by their names in the model."""
-    entries = _reading(checkpoint, lambda reader: reader.read_metadata()).state_dict_metadata
-    return {
-        key.removeprefix(WEIGHT_PREFIX): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-        for key, entry in entries.items()
-        if key.startswith(WEIGHT_PREFIX) and isinstance(entry, dcp.TensorStorageMetadata)
-    }
+    return _Reader(checkpoint).weights()
 
 
 def lazy_weights(checkpoint: Checkpoint) -> LazyWeights:
     """Its weights, each to be read whole."""
+    reader = _Reader(checkpoint)
 
     def read(name: str, meta: Tensor) -> Tensor:
         tensor = torch.empty_like(meta, device="cpu")
-        read_tensors(checkpoint, by_checkpoint_key({name: tensor}))
+        reader.fill(by_checkpoint_key({name: tensor}))
         return tensor
 
-    stored = stored_weights(checkpoint)
-    return {name: LazyTensor(meta, functools.partial(read, name, meta)) for name, meta in stored.items()}
+    return {name: LazyTensor(meta, functools.partial(read, name, meta)) for name, meta in reader.weights().items()}
 
 
 def by_checkpoint_key(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {WEIGHT_PREFIX + name: tensor for name, tensor in weights.items()}
 
 
-def read_tensors(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
-    """Fills `tensors`, which are given by checkpoint key."""
-    # Each rank reads its own slices, and needs to agree with no other.
-    _reading(checkpoint, lambda reader: dcp.load(tensors, storage_reader=reader, no_dist=True))
-
-
 def load_checkpoint(
     checkpoint: Checkpoint, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], strict: bool
 ) -> None:
     """Fills the model's and the optimizer's tensors. Unless `strict`, those that the checkpoint lacks are left."""
-    stored = stored_weights(checkpoint)
-    names = set(matching_tensors(shapes_of(weights), shapes_of(stored), str(checkpoint.path), strict))
+    reader = _Reader(checkpoint)
+    names = set(matching_tensors(shapes_of(weights), shapes_of(reader.weights()), str(checkpoint.path), strict))
     tensors = by_checkpoint_key({name: weights[name] for name in names})
     for key, tensor in optimizer_state.items():
         _, _, parameter_name = key.partition(".")
         if parameter_name in names:
             tensors[key] = tensor
-    read_tensors(checkpoint, tensors)
+    reader.fill(tensors)

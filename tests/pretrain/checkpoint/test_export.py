@@ -14,7 +14,7 @@ from tests.support.training import paths, train
 
 def test_a_large_export_is_split_into_files(monkeypatch):
     train("whole", train_iters=4)
-    monkeypatch.setattr("launcher.pretrain.checkpoint.export.MAX_FILE_PARAMETERS", 10_000)
+    monkeypatch.setattr("launcher.pretrain.checkpoint.export_files.MAX_FILE_PARAMETERS", 10_000)
     train(train_iters=4, save_iters=2)
     split = export(step=4)
     whole = AutoModelForCausalLM.from_pretrained(paths("whole").final)

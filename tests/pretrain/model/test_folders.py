@@ -160,7 +160,7 @@ def test_experts_open_under_their_names_in_memory_as_the_first_release_exported_
 
 
 def test_more_than_ten_experts_keep_their_order_in_an_export_of_several_files(monkeypatch):
-    monkeypatch.setattr("launcher.pretrain.checkpoint.export.MAX_FILE_PARAMETERS", 10_000)
+    monkeypatch.setattr("launcher.pretrain.checkpoint.export_files.MAX_FILE_PARAMETERS", 10_000)
     save("qwen3_moe", num_experts=12)
     assert_opens_as_in_transformers("model")
     for folder in (paths().final, export()):
