@@ -15,6 +15,7 @@ from launcher.config.training import Precision
 from launcher.data.chat.template import trained_templates
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.tokenizers.templates import DEFAULT_FILE, OTHERS_FOLDER, write_templates
+from launcher.pretrain.model.pairs import language_settings
 from launcher.pretrain.model.structure import DTYPES
 from launcher.retry import FAULTS
 from launcher.runs.checkpoints import Checkpoint
@@ -54,6 +55,8 @@ def make_hf_files(
         one.eos_token_id = end_ids[0] if len(end_ids) == 1 else end_ids
         if tokenizer.bos is not None or getattr(one, "bos_token_id", None) not in tokenizer.marks:
             one.bos_token_id = tokenizer.bos
+    for key, token in language_settings(model, tokenizer).items():
+        setattr(generation, key, token)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

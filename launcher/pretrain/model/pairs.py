@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from launcher.data.sampling.mixture import IGNORED, Batch
+from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.model.inputs import FIRST_ORDINARY_ID, Collator, MicroBatch
 from launcher.pretrain.model.traits import Isolation
@@ -53,7 +54,7 @@ class PairCollator(Collator):
 
     def lay_out(self, rows: list[list[Pair]]) -> PairBatch:
         pairs = [pair for row in rows for pair in row]
-        decoder_inputs = iter(self._decoder_inputs(pairs))
+        decoder_inputs = iter(_decoder_inputs(self.model, [pair.target for pair in pairs]))
         sources = _side([[pair.source for pair in row] for row in rows])
         decoded = _side([[next(decoder_inputs) for _ in row] for row in rows])
         nothing = [np.empty(0, np.int64)]
@@ -73,17 +74,32 @@ class PairCollator(Collator):
             attention_pairs=sum((len(pair.source) + len(pair.target)) ** 2 for pair in pairs),
         )
 
-    def _decoder_inputs(self, pairs: list[Pair]) -> list[NDArray[np.int64]]:
-        """By the model's own rule where it has one: mBART begins with the target's last token."""
-        if not pairs:
-            return []
-        labels = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(pair.target) for pair in pairs], True, IGNORED)
-        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-            shifted = self.model.prepare_decoder_input_ids_from_labels(labels)
-        else:
-            shifted = labels.roll(1, 1)  # (pairs, longest target)
-            shifted[:, 0] = start_token(self.model)
-        return [row[: len(pair.target)] for row, pair in zip(shifted.numpy(), pairs, strict=True)]
+
+def _decoder_inputs(model: PreTrainedModel, targets: list[NDArray[np.int64]]) -> list[NDArray[np.int64]]:
+    """By the model's own rule where it has one: mBART begins with the target's last token."""
+    if not targets:
+        return []
+    labels = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(target) for target in targets], True, IGNORED)
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        shifted = model.prepare_decoder_input_ids_from_labels(labels)
+    else:
+        shifted = labels.roll(1, 1)  # (targets, longest)
+        shifted[:, 0] = start_token(model)
+    return [row[: len(target)] for row, target in zip(shifted.numpy(), targets, strict=True)]
+
+
+def language_settings(model: PreTrainedModel, tokenizer: Tokenizer) -> dict[str, int]:
+    """The generation settings with which the decoder begins as in training, where a target has its language's tag."""
+    if not model.config.is_encoder_decoder:
+        return {}
+    (framing,) = tokenizer.encode_side([""], is_target=True)
+    tags = [token for token in framing if token in tokenizer.marks and token not in (tokenizer.bos, tokenizer.eos)]
+    if not tags:
+        return {}
+    settings = {"decoder_start_token_id": int(_decoder_inputs(model, [np.array(framing, np.int64)])[0][0])}
+    if framing[0] in tags:  # mBART-50, M2M100 and NLLB. The first mBART has it at the end.
+        settings["forced_bos_token_id"] = framing[0]
+    return settings
 
 
 def start_token(model: PreTrainedModel) -> int:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, MBart50Tokenizer, MBartTokenizer
 
 from tests.support.pairs import FLAGS, PAIRS, plain_encoder_decoder, plain_pair_loss, save_encoder_decoder, write_pairs
 from tests.support.training import paths
@@ -52,3 +52,21 @@ def test_it_has_no_turns_and_shares_no_table_with_a_causal_model(fm):
     ]:
         refused = fm(*args)
         assert (refused.status, message in refused.err) == (2, True), refused.err
+
+
+@pytest.mark.parametrize(
+    ("tokenizer_class", "start"), [(MBartTokenizer, ["ro_RO"]), (MBart50Tokenizer, ["</s>", "ro_RO"])]
+)
+def test_generation_starts_in_the_targets_language_as_training_does(fm, tokenizer_class, start):
+    save_encoder_decoder("mbart", decoder_start_token_id=None, pad_token_id=1, bos_token_id=0)
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
+    tokenizer = tokenizer_class(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX", tgt_lang="ro_RO")
+    tokenizer.save_pretrained("base")
+    write_pairs([("one", "unu"), ("two", "doi")])
+    recorded_run(**FLAGS, batch_size=2, train_iters=1)
+    source = tokenizer("one", return_tensors="pt")["input_ids"]
+    ids = plain_encoder_decoder(paths().final).generate(source, max_new_tokens=8)[0].tolist()
+    assert tokenizer.convert_ids_to_tokens(ids[: len(start)]) == start
+    for model in ("run", "./base"):  # The one step had a learning rate of 0.
+        answer = fm("generate", model, "--prompt=one", "--max_new_tokens=8", "--temperature=0", "--json").json["text"]
+        assert answer == tokenizer.decode([id for id in ids[1:] if id not in tokenizer(text_target="")["input_ids"]])
