@@ -26,6 +26,7 @@ from launcher.storage import Record
 OF_TENSORS = "A resume passes this checkpoint over."
 OF_GONE = "A resume goes on from the one before, if there is one."
 OF_PINNED = "A rollback goes back to an earlier one, if there is one."
+OF_BASE = "Put it back, or start a run with --pretrained_model NEW_PLACE --resume CHECKPOINT."
 OF_SIDE_FILE = "A resume needs none of it, and writes it again."
 OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
 OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
@@ -93,6 +94,11 @@ def verify_run(paths: RunPaths, on_start: Callable[[str], None] = lambda _: None
     if spike and spike.kept is not None and paths.checkpoints / str(spike.kept) not in folders:
         problem = f"is gone, and was the last from before the spike of step {spike.step}"
         result.damage.append(Damage(path=str(paths.checkpoints / str(spike.kept)), problem=problem, remedy=OF_PINNED))
+    base = latest.manifest.base.name if latest and latest.manifest.base else ""
+    if os.path.isabs(base) and not _exists(Path(base)):
+        result.damage.append(Damage(path=base, problem="is gone, and was the adapter's base", remedy=OF_BASE))
+    elif base:
+        result.unchecked.append(f"{base}, the adapter's base: a resume and an export compare it with its checksum.")
     if latest and not latest.manifest.row_indexes:
         result.unchecked.append("The token cache: version 0.1.0 did not record which of its files a run uses.")
     for name in latest.manifest.row_indexes if latest else ():

@@ -15,6 +15,7 @@ from tests.pretrain.model.comparison import plain_first_loss, plain_model
 from tests.support import reference
 from tests.support.files import write, write_lines
 from tests.support.training import MODEL, as_args, losses, paths, small_flags, train, trainer
+from tests.support.trying import recorded_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -156,3 +157,12 @@ def test_new_tokens_are_said_to_need_the_embedding(layers, warns, capfd):
     capfd.readouterr()
     trainer(**LORA, lora_layer=layers, data=data, tokenizer_path=None)
     assert ("seem new to the base: <tool>" in capfd.readouterr().err) == warns
+
+
+def test_verify_says_that_the_base_is_not_checked_or_is_gone(fm):
+    save_base()
+    recorded_run(**LORA, train_iters=1)
+    assert "base, the adapter's base" in fm("verify", "run").out
+    shutil.move("base", "moved")
+    outcome = fm("verify", "run")
+    assert (outcome.status, "is gone, and was the adapter's base" in outcome.out) == (1, True)
