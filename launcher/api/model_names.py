@@ -29,7 +29,7 @@ def find_named_model(work_dir: str | None, name: str) -> NamedModel:
     """Whatever would find a run for any other command finds that run."""
     model = _find(work_folder(work_dir), name)
     if model.run and _is_model_folder(name):
-        logger.warning(f"{name} is taken for the run {model.name}. For the folder, write ./{name}.")
+        _warn_of_folder(name, model)
     return model
 
 
@@ -42,7 +42,7 @@ def find_named_models(work_dir: str | None, names: Sequence[str]) -> list[NamedM
             if name not in (model.name, "last"):
                 problem = f"{shorten(name)} is both a model's folder and the start of the run {model.name}."
                 raise InputError(problem, f"Write ./{name}, or more of the ID.")
-            logger.warning(f"{name} is taken for the run {model.name}. For the folder, write ./{name}.")
+            _warn_of_folder(name, model)
         for earlier_name, earlier in zip(names, models, strict=False):
             if (earlier.run, earlier.source) == (model.run, model.source):
                 hint = "Name each model once. For two steps of a run, name their checkpoints' folders."
@@ -78,3 +78,7 @@ def _find(work_dir: str, name: str) -> NamedModel:
 
 def _is_model_folder(name: str) -> bool:
     return os.path.isdir(name) and brings_own_config(name)
+
+
+def _warn_of_folder(name: str, model: NamedModel) -> None:
+    logger.warning(f"{name} is taken for the run {model.name}. For the folder, write ./{name}.")

@@ -226,6 +226,7 @@ def _speed_chooser(launch: _Launch, hf_model: PreTrainedModel, lora: Lora | None
         precision=launch.precision,
         offload=_agree_on_offload(launch, hf_model, lora),
         model=hf_model,
+        parameters=count_parameters(hf_model),
         adapter=lora.adapter if lora else None,
         known_shape=known_shape(launch.spec, launch.job.batch),
         rows=data.train,

@@ -1,6 +1,5 @@
 """Settling the `auto` settings for speed, once for a run and alike on all its ranks."""
 
-import functools
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -51,13 +50,14 @@ class SpeedChooser:
     offload: bool
     model: PreTrainedModel
     """It may still be on the meta device."""
+    parameters: int
+    """Of the model before it has adapters."""
     adapter: Adapter | None
     known_shape: Shape | None
     rows: Mixture
 
     def choose(self) -> SpeedChoices:
         """Every rank calls this. It says what it chose, and why."""
-        self._conditions  # noqa: B018
         memory_bytes = min(self.context.all_gather(self._own_memory()))
         choices, reasons = self.context.run_on_main(lambda: self._inherited(memory_bytes) or self._fresh(memory_bytes))
         for line in self._describe(choices, reasons):
@@ -85,15 +85,12 @@ class SpeedChooser:
             self.job.batch, self.rows.length, self.layout.global_batch_size, TrainState()
         ).expected_steps
 
-    @functools.cached_property
+    @property
     def _conditions(self) -> str:
-        """Not the processor: a run that moves to a node with another should round as much alike as it can.
-
-        It is kept from `choose`, since adapters then add to the model's parameters.
-        """
+        """Not the processor: a run that moves to a node with another should round as much alike as it can."""
         device = torch.cuda.get_device_name() if self.context.on_gpu else "cpu"
         batch = self.layout.batch_size, self.layout.grad_accum, self.job.batch.max_length, self.job.data.packing
-        model = self.model.config.model_type, count_parameters(self.model), self.precision, self.offload
+        model = self.model.config.model_type, self.parameters, self.precision, self.offload
         parallel = self.job.parallel
         given = parallel.recomputation, parallel.compile, parallel.loss_chunk, parallel.matmul_library, parallel.float8
         tuning = [one for one in (self.adapter, self.job.batch.max_target_length) if one]
