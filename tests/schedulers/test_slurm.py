@@ -276,3 +276,17 @@ def test_the_job_script_requeues_a_preempted_job_whose_container_has_no_scontrol
     wait_for(are_ready(2))
     slurm.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 60")
     wait_for(lambda: state(fm) == "queued")
+
+
+def test_an_adapter_for_another_base_is_not_queued(fm, slurm):
+    from tests.pretrain.helpers import export  # The other tests here need no torch to be collected.
+    from tests.pretrain.lora.helpers import LORA, save_base
+
+    save_base()
+    train("first", **LORA, train_iters=1)
+    adapter = export("first", "peft")
+    save_base(seed=1)
+    refused = fm(*as_args(small_flags(pretrained_model=adapter, lora_r=3)), *TWO_NODES)
+    assert (refused.status, "is an adapter for another base" in refused.err) == (2, True), refused.err
+    assert not paths().job_script.exists()
+    assert "run" not in slurm.call("squeue", "--noheader", "--states=PENDING,RUNNING", "--format=%j").split()

@@ -198,3 +198,20 @@ def test_shared_rows_hold_each_pair_once_within_both_lengths(lengths, width):
     rows = share_rows(lengths, (40, 20), width)
     assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
     assert all((lengths[row].sum(0) <= (40, 20)).all() for row in rows)
+
+
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_plan_counts_both_stacks_and_heeds_the_targets_length(fm, model_type):
+    save_encoder_decoder(model_type)
+    flags = [
+        "plan",
+        "--pretrained_model=base",
+        "--max_length=128",
+        "--batch_size=512",
+        "--gpu=H100",
+        "--n_gpus=1",
+        "--json",
+    ]
+    long, short = (fm(*flags, "--use_checkpoint=0", f"--max_target_length={length}").json for length in (128, 8))
+    assert long["parameters"] == plain_encoder_decoder("base").num_parameters()
+    assert (long["fits"], short["memory_gib"]["total"] < long["memory_gib"]["total"]) == (True, True)
