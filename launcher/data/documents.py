@@ -1,5 +1,6 @@
 """From examples, of whatever shape, to the documents that the cache holds."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from launcher.data.chat.encode import encode_chats, encode_question
 from launcher.data.chat.examples import ChatExample
 from launcher.data.chat.format import chat_format
 from launcher.data.chat.layout import Layout, lay_out
+from launcher.data.chat.pieces import PieceEncoder
 from launcher.data.chat.reach import is_long
 from launcher.data.pairs import pair_documents
 from launcher.data.sources.columns import UnusableRecordError
@@ -84,22 +86,34 @@ def size_of(draft: Draft) -> int:
     return len(draft.example.text) if isinstance(draft, ChatDraft) else sum(len(content) for content, _ in draft)
 
 
-def encode_drafts(drafts: list[Draft], tokenizer: Tokenizer, loss_on_all: bool) -> Encoded:
-    documents = [draft for draft in drafts if isinstance(draft, list)]
-    pairs = [draft for draft in drafts if isinstance(draft, PromptAndAnswer)]
-    if pairs:
-        documents += pair_documents(pairs, tokenizer)
-    families = [NO_FAMILY] * len(documents)
-    chats = [draft for draft in drafts if isinstance(draft, ChatDraft)]
-    if chats:
-        encoded = encode_chats([chat.example for chat in chats], tokenizer.exported)
-        for chat, its_documents in zip(chats, encoded, strict=True):
-            documents += its_documents
-            families += [chat.family] * len(its_documents)
-    tokens, lengths = encode_documents(documents, tokenizer, loss_on_all)
-    end_ids = {answer.end.id for chat in chats for answer in chat.example.answers}
-    left_out = [chat.left_out for chat in chats if chat.left_out]
-    return Encoded(tokens, lengths, np.array(families, np.uint64), end_ids, left_out)
+@dataclass
+class DraftEncoder:
+    """For the batches of one file, in their order."""
+
+    tokenizer: Tokenizer
+    loss_on_all: bool
+
+    @functools.cached_property
+    def _pieces(self) -> PieceEncoder:
+        """Only chats need the exported tokenizer, which may take a while to make."""
+        return PieceEncoder(self.tokenizer.exported)
+
+    def encode(self, drafts: list[Draft]) -> Encoded:
+        documents = [draft for draft in drafts if isinstance(draft, list)]
+        pairs = [draft for draft in drafts if isinstance(draft, PromptAndAnswer)]
+        if pairs:
+            documents += pair_documents(pairs, self.tokenizer)
+        families = [NO_FAMILY] * len(documents)
+        chats = [draft for draft in drafts if isinstance(draft, ChatDraft)]
+        if chats:
+            encoded = encode_chats([chat.example for chat in chats], self._pieces)
+            for chat, its_documents in zip(chats, encoded, strict=True):
+                documents += its_documents
+                families += [chat.family] * len(its_documents)
+        tokens, lengths = encode_documents(documents, self.tokenizer, self.loss_on_all)
+        end_ids = {answer.end.id for chat in chats for answer in chat.example.answers}
+        left_out = [chat.left_out for chat in chats if chat.left_out]
+        return Encoded(tokens, lengths, np.array(families, np.uint64), end_ids, left_out)
 
 
 def encode_prompt(prompt: str, tokenizer: Tokenizer, chat: bool = False) -> list[int]:

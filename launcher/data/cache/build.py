@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.config.dataset import DataSource
 from launcher.data.cache.shards import ERRORS_KEPT, Shard, ShardFooter, ShardWriter
-from launcher.data.documents import Draft, depends_on_reach, drafts_of, encode_drafts, size_of
+from launcher.data.documents import Draft, DraftEncoder, depends_on_reach, drafts_of, size_of
 from launcher.data.pairs import pair_of
 from launcher.data.sources.columns import UnusableRecordError
 from launcher.data.sources.examples import Example, to_example
@@ -95,6 +95,7 @@ def tokenise(task: TokeniseTask, tokenizer: Tokenizer, on_batch: Callable[[], No
     records: Iterator[NumberedRecord] = itertools.islice(
         read_records(task.part, task.recipe.source), already_read, task.recipe.sample
     )
+    encoder = DraftEncoder(tokenizer, task.recipe.loss_on_all)
     while not (footers and footers[-1].last):
         broken_before = sum(footer.broken for footer in footers)
         opens_file = task.part.start == 0 and not footers
@@ -104,7 +105,7 @@ def tokenise(task: TokeniseTask, tokenizer: Tokenizer, on_batch: Callable[[], No
             writer.tally.needs_reach = _need_reach(footers)
             for batch in _batches(records, task, tokenizer, writer, broken_before):
                 if batch:
-                    writer.add(encode_drafts(batch, tokenizer, task.recipe.loss_on_all))
+                    writer.add(encoder.encode(batch))
                 on_batch()
             footers.append(writer.finish(encoding_guess or ""))
         if writer.tally.put_off:

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 
+from launcher.data.chat.end_marks import EndMark
 from launcher.data.chat.examples import ChatExample, Span
 from launcher.data.chat.format import chat_format
+from launcher.data.chat.pieces import PieceEncoder
 from launcher.data.sources.conversations import Conversation, Message
-from launcher.data.tokenizers.base import Ids, Tokenizer
+from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.tokenizers.encode import Document
 
 
-def encode_chats(examples: Sequence[ChatExample], tokenizer: Tokenizer) -> list[list[Document]]:
-    """For each example, the documents that it becomes: nearly always one. `tokenizer` is in its exported form.
+def encode_chats(examples: Sequence[ChatExample], encoder: PieceEncoder) -> list[list[Document]]:
+    """For each example, the documents that it becomes: nearly always one. The encoder's tokenizer is exported.
 
     No token spans an end mark, so each turn is encoded from the mark before it, both with and without its answer.
     """
     texts = [text for example in examples for text in _turn_texts(example)]
-    encoded = iter(tokenizer.encode(texts))  # One call, which a fast tokenizer shares among its threads.
-    return [list(_documents(example, encoded, tokenizer)) for example in examples]
+    encoded = iter(encoder.encode(texts))
+    return [list(_documents(example, encoded, encoder.tokenizer)) for example in examples]
 
 
 def encode_question(question: str, tokenizer: Tokenizer, history: Sequence[Message] = ()) -> list[int]:
@@ -26,21 +28,21 @@ def encode_question(question: str, tokenizer: Tokenizer, history: Sequence[Messa
     return [int(id) for id in format.tokenizer.encode([prompt])[0]]
 
 
-def _turn_texts(example: ChatExample) -> Iterator[str]:
+def _turn_texts(example: ChatExample) -> Iterator[tuple[str, EndMark]]:
     start = 0
     for answer in example.answers:
-        yield example.text[start : answer.start]
-        yield example.text[start : answer.stop + len(answer.end.text)]
+        yield example.text[start : answer.start], answer.end
+        yield example.text[start : answer.stop + len(answer.end.text)], answer.end
         start = answer.stop
 
 
-def _documents(example: ChatExample, encoded: Iterator[Ids], tokenizer: Tokenizer) -> Iterator[Document]:
+def _documents(example: ChatExample, encoded: Iterator[list[int]], tokenizer: Tokenizer) -> Iterator[Document]:
     stretches: Document = []
     through_last_answer = 0
     for number, answer in enumerate(example.answers):
         earlier_mark = 1 if number else 0
-        prompt = list(next(encoded))[earlier_mark:]
-        turn = list(next(encoded))[earlier_mark:]
+        prompt = next(encoded)[earlier_mark:]
+        turn = next(encoded)[earlier_mark:]
         if turn[: len(prompt)] == prompt:
             written = turn[len(prompt) :] if answer.end.text else [*turn[len(prompt) :], answer.end.id]
             stretches += [(prompt, False), (written, True)]

@@ -20,6 +20,7 @@ FEW_ANSWERS = 16
 # What follows a text may merge with its last tokens. WordPiece, which goes furthest, merges up to 100.
 SPARE_TOKENS = 128
 SAMPLE_CHARS = 1024
+NEAR_ENOUGH = 1.03
 # For a guess at what a template writes around a message.
 FRAME_CHARS = 64
 
@@ -95,9 +96,19 @@ def _first_full(chat: Chat, answers: list[int], wanted: int) -> tuple[int, str, 
             prompt = chat.prompt(answers[place])
         tokens = _tokens_in(chat, prompt[:chars])
         if tokens >= wanted:
-            return place, prompt[:chars], tokens
+            return _nearer(chat, answers[: place + 1], prompt[:chars], tokens, wanted)
         chars = int(1.1 * chars * wanted / max(tokens, 1))  # A little more, so that this is seldom done a third time.
     return None
+
+
+def _nearer(chat: Chat, answers: list[int], head: str, tokens: int, wanted: int) -> tuple[int, str, int]:
+    """The last of `answers` begins with `head`. Each before it is made whole, so a head that is too long is costly."""
+    chars = int(NEAR_ENOUGH * len(head) * wanted / tokens)
+    if chars < len(head) and (place := _count_shorter(chat, answers, chars)) < len(answers) - 1:
+        shorter = chat.prompt(answers[place])[:chars]
+        if (its_tokens := _tokens_in(chat, shorter)) >= wanted:
+            return place, shorter, its_tokens
+    return len(answers) - 1, head, tokens
 
 
 def _count_shorter(chat: Chat, answers: list[int], chars: int) -> int:
