@@ -1,16 +1,20 @@
 """A tiny model of any causal architecture that the installed transformers has."""
 
 import dataclasses
+import importlib.util
 import inspect
 
 import torch
 from transformers import (
     CONFIG_MAPPING,
+    MODEL_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoModelForTextToWaveform,
+    Gemma3nVisionConfig,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -95,6 +99,14 @@ SPECIAL = {
     "emu3": {"vocabulary_map": {"<image>": 299, "<|extra_200|>": 298}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 16, "num_res_blocks": 1},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "gemma3n_audio": {
+        "conf_num_attention_heads": 4,
+        "conf_num_hidden_layers": 1,
+        "sscp_conv_channel_size": [4, 4],
+        "vocab_size": 2,
+        "vocab_offset": VOCABULARY - 2,
+    },
+    "gemma3n_vision": {"label_names": ["a"], "vocab_size": 2, "vocab_offset": VOCABULARY - 4},
     "gemma3n_text": SHARED_KEYS | {"intermediate_size": 48},
     "gemma4_text": SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -127,6 +139,22 @@ SPECIAL = {
 }
 # With more, rounding alone moves the gradient by a percent, as between transformers' own kinds of attention.
 NOISE = {"dory": 0.01}
+
+
+class TowerWithoutTimm(PreTrainedModel):
+    """For Gemma 3n's images, which text never passes. timm needs a torchvision that the CPU's torch cannot load."""
+
+    config_class = Gemma3nVisionConfig
+    _supports_sdpa = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.stem = torch.nn.Conv2d(3, 4, 3)
+        self.post_init()
+
+
+if not importlib.util.find_spec("timm"):
+    MODEL_MAPPING._extra_content[Gemma3nVisionConfig] = TowerWithoutTimm
 
 
 def tiny_config(model_type, **changes):

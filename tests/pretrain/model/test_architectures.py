@@ -37,7 +37,7 @@ ONLY_IN_FP32 = "Only with `--precision fp32`"
 
 def rows_of_the_manual():
     """For each result, its rows: the architectures, and what else the row says."""
-    rows = re.findall(r"(?m)^\| (Packed|Right|Refused|Not tried) \| (.*?) \| (.*?) ?\|$", MANUAL.read_text())
+    rows = re.findall(r"(?m)^\| (Packed|Right|Refused) \| (.*?) \| (.*?) ?\|$", MANUAL.read_text())
     return [(result, re.findall(r"`(.*?)`", names), remark) for result, names, remark in rows]
 
 
