@@ -20,7 +20,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not schedulers and not slow and not models and not lora_models'
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-models: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 -m models

@@ -109,6 +109,7 @@ def test_the_callback_alone_gives_each_silence_its_allowance_and_saves_on_a_stop
     assert (reports[-1], steps_in("own")) == ((3, "finishing"), [2, 3])
 
 
+@pytest.mark.slow
 def test_a_trainer_that_hangs_is_restarted_from_its_checkpoint(fm, quick_starts):
     write("trainer_script.py", HANGS_ONCE)
     flags = ["--pass_settings=0", "--model_unique=run", "--hang_timeout=3", "--max_restarts=1"]

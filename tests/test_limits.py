@@ -32,6 +32,7 @@ def few_threads(monkeypatch):
         monkeypatch.setenv(name, "1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "start", "repeated", "flags", "words"),
     [

@@ -93,6 +93,7 @@ def base_model():
     write("corpus.txt", "\n".join(sentences(300)))
 
 
+@pytest.mark.slow
 def test_continued_pretraining(base_model):
     run(recipe("continued"))
     curve = losses("continued")
@@ -105,6 +106,7 @@ def test_continued_pretraining(base_model):
     assert losses("continued") == curve
 
 
+@pytest.mark.slow
 def test_source_to_target(base_model):
     for split, count in (("train", 200), ("validation", 20)):
         write(
@@ -143,6 +145,7 @@ def test_t5_learns_a_small_task(hub_model):
     assert output.splitlines()[-1] == shown.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_an_fm9g_folder():
     model = MODEL | {"vocab_size": 261, "half": True, "model_type": "fm9g", "ffn_gated": True}
     write("model_configs/old.json", model)
@@ -171,6 +174,7 @@ def test_an_fm9g_folder():
     assert exported.keys() == torch.load(old).keys()
 
 
+@pytest.mark.slow
 def test_a_trainer_script_stops_with_a_save_and_goes_on(base_model, fm):
     shutil.copy(ROOT / "docs/examples/trainer_script.py", ".")
     process = start(recipe("trainer_script").replace("--steps 200", "--steps 100000"))

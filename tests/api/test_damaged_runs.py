@@ -18,6 +18,7 @@ def run(fm, quick_starts):
     return paths()
 
 
+@pytest.mark.slow
 def test_a_saved_run_does_not_go_on_from_step_0_or_from_a_changed_record(fm, run):
     assert "with save off it would start from step 0" in fm("resume", "run", "--save=False", "--train_iters=3").err
     record = run.record.read_text()
@@ -29,6 +30,7 @@ def test_a_saved_run_does_not_go_on_from_step_0_or_from_a_changed_record(fm, run
     assert "This run has saved" in fm("resume", "run").err
 
 
+@pytest.mark.slow
 def test_status_is_true_in_spite_of_a_failed_listing_an_absurd_time_and_lost_metrics(fm, run, monkeypatch):
     write(run.metrics, run.metrics.read_text().splitlines()[0] + "\n")
     with run.events.open("a") as events:

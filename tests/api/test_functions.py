@@ -116,6 +116,7 @@ print(os.getcwd() == before, {"torch", "transformers", "numpy"} & set(sys.module
 """
 
 
+@pytest.mark.slow
 def test_a_thread_launches_a_training_that_outlives_its_program_which_is_not_printed_at(fm):
     settings = small_flags(train_iters=4, eval_share=0.1, eps=1)
     program = subprocess.Popen(
@@ -142,6 +143,7 @@ def test_a_thread_launches_a_training_that_outlives_its_program_which_is_not_pri
     assert len(run.status().attempts) == 1
 
 
+@pytest.mark.slow
 def test_a_run_is_stopped_and_resumed_from_another_directory_and_thread(monkeypatch, tmp_path):
     body = "print(os.getcwd(), sys.argv[1:])\nif not life:\n    work()"
     run = api.launch(**own_script(body), extra_args=["first"])
@@ -258,6 +260,7 @@ print(json.dumps([sorted(calls), changes]))
 """
 
 
+@pytest.mark.slow
 def test_no_public_call_changes_the_directory_even_for_a_moment():
     write("job.py", "")
     os.mkdir("start")

@@ -58,6 +58,7 @@ def test_a_resume_refuses_a_url(fm):
     assert "not a URL" in fm("resume", "run", "--cache_dir=s3://b").err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_starts")
 def test_restart_data_applies_neither_to_a_restart_nor_to_a_later_resume(fm):
     train(train_iters=1)

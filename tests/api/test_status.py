@@ -51,6 +51,7 @@ def test_a_checkpoint_that_is_being_pruned_is_not_called_damaged(fm, monkeypatch
     assert fm("status", "old", "--json").json["checkpoints"] == []
 
 
+@pytest.mark.slow
 def test_a_long_run_is_sampled_to_nearly_the_same_account(fm, monkeypatch):
     line, dice = json.loads(OLD.metrics.read_text().splitlines()[0]), random.Random(0)
     steps = [*range(1, 30_001), *range(25_001, 40_001)]

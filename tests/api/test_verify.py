@@ -4,6 +4,8 @@ import random
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.faults import failing, flip_bit
 from tests.support.files import FIXTURES
 from tests.support.processes import fmlaunch
@@ -17,6 +19,7 @@ def damage_found(fm, run="run"):
     return [one["path"] for one in damage]
 
 
+@pytest.mark.slow
 def test_any_bit_of_any_file_that_decides_a_result_is_noticed(fm, quick_starts):
     fmlaunch(*as_args(small_flags(save_iters=3, eval_share=0.1)))
     assert "no damage" in fm("verify", "run").out

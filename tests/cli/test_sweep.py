@@ -26,6 +26,7 @@ sys.exit(lr == 5 and not os.path.exists("mended"))
 """
 
 
+@pytest.mark.slow
 def test_a_local_sweep_uses_disjoint_gpus_ranks_its_runs_and_goes_on(fm, gpus, nvml_library, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library.parent))
     gpus("2,5")
@@ -45,6 +46,7 @@ def test_a_local_sweep_uses_disjoint_gpus_ranks_its_runs_and_goes_on(fm, gpus, n
     assert record["paths"]["tensorboard"].endswith(f"/{runs[0]['run_id'].removesuffix('-lr_2')}/{runs[0]['run_id']}")
 
 
+@pytest.mark.slow
 def test_stopping_a_sweep_keeps_its_waiting_runs_from_starting(fm):
     script = "import time\nfrom launcher import progress\nprogress.report(1)\nopen('began', 'a').write('.')\n"
     script += "while not progress.should_stop():\n    time.sleep(0.05)\n"

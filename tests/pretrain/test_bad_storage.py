@@ -160,6 +160,7 @@ def lose_the_rows_on_rank_1(args):
         run.train()
 
 
+@pytest.mark.slow
 @on_ranks
 def test_all_ranks_save_when_one_loses_its_rows():
     call_on_ranks(2, lose_the_rows_on_rank_1, entry_args(n_gpus=2, dataloader_num_workers=0))
@@ -167,6 +168,7 @@ def test_all_ranks_save_when_one_loses_its_rows():
     assert train_on_ranks(2, "run") == train_on_ranks(2, "unbroken")
 
 
+@pytest.mark.slow
 def test_more_sources_than_open_files():
     sources = [{"path": str(write(f"{number}.txt", f"text {number}"))} for number in range(120)]
     run = trainer(dataset_config=write("many.json", sources), batch_size=32, train_iters=4)

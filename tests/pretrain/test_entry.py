@@ -11,6 +11,7 @@ from tests.pretrain.helpers import torchrun
 from tests.support.training import entry_args, losses, train
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_script_and_only_rank_0_speaks():
     said = torchrun(2, entry_args("ranks", n_gpus=2, batch_size=2))
     assert losses("ranks") == pytest.approx(train(), abs=1e-4)

@@ -4,6 +4,7 @@ from tests.pretrain.helpers import plain_loss
 from tests.support.training import evaluations, trainer
 
 
+@pytest.mark.slow
 def test_evaluations_come_when_due_and_at_the_end_with_the_models_own_loss():
     run = trainer(eval_share=0.2, eval_iters=4, save=False)
     run.train()

@@ -47,6 +47,7 @@ def test_a_job_that_is_released_before_its_turn_does_not_start(events):
     check_turn(second, recorded("first", FINISHED).run_id, "1")
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_the_model_that_the_one_before_has_yet_to_write(fm):
     flags = small_flags(model_unique="first", train_iters=3)
     assert fm(*as_args(flags), "--node_check=test -e mended").status == 1
@@ -61,6 +62,7 @@ def test_a_run_starts_from_the_model_that_the_one_before_has_yet_to_write(fm):
     assert losses("second")[0] < losses("first")[0]
 
 
+@pytest.mark.slow
 def test_a_waiting_run_is_stopped_by_command_or_signal_and_waits_again_when_resumed(fm):
     assert fm(*script("sys.exit(1)", "first")).status == 1
     for stop in (lambda _: fm("stop", "run"), lambda process: process.send_signal(signal.SIGINT)):
@@ -73,6 +75,7 @@ def test_a_waiting_run_is_stopped_by_command_or_signal_and_waits_again_when_resu
     assert (fm("resume", "run", "--after=").status, lives()) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_waits_and_checks_its_runs_only_then(fm):
     assert fm(*script("sys.exit(not Path('mended').exists())", "first")).status == 1
     script("")

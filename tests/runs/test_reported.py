@@ -20,6 +20,7 @@ if not life:
 """
 
 
+@pytest.mark.slow
 def test_every_number_that_rank_0_reports_is_a_metric_across_a_restart(fm):
     outcome = fm(*script(REPORTS), "--max_restarts=1")
     assert outcome.status == 0, outcome.err
@@ -40,6 +41,7 @@ def test_a_step_that_goes_back_within_one_attempt_voids_nothing():
     assert [one.step for one in steps_that_hold([*lines, {"step": 0, "x": "the script's own line"}])] == [1, 2, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_ranked_by_any_of_them(fm):
     lr = "float(sys.argv[sys.argv.index('--lr') + 1])"
     write(
@@ -70,6 +72,7 @@ def test_a_step_that_is_made_again_loses_its_old_numbers_but_one_that_is_only_ev
     assert (after(loss=2), after(score=2)) == ({"loss": 2}, {"loss": 1, "old": 1, "score": 2})
 
 
+@pytest.mark.slow
 def test_a_number_from_long_before_a_restart_still_ranks(fm):
     body = "best = '1' in os.environ['FMLAUNCH_RUN_ID']\nif not life:\n    progress.report(1, score=9 * best)\n"
     body += "    sys.exit(1)\nfor step in range(2, 6000):\n    progress.report(step, loss=1)"

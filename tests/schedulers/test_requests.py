@@ -77,6 +77,7 @@ def test_a_sweep_is_split_at_the_largest_array(fm, programs):
     assert re.findall(r"--array=(\S+)", " ".join(calls())) == ["0-1", "0-0"]
 
 
+@pytest.mark.slow
 def test_a_default_of_memory_that_cannot_hold_the_job_is_refused(fm, programs):
     programs(sbatch="cat >/dev/null; echo 1", scontrol=f"echo '{PARTITION} DefMemPerCPU=500'", squeue="")
     write("a.txt", "some text\n" * 99)

@@ -56,8 +56,9 @@ FAKE = [
 ]
 
 
+@pytest.mark.slow
 @on_ranks
-@pytest.mark.parametrize("case", [*REAL, *(pytest.param(case, marks=pytest.mark.slow) for case in FAKE)], ids=str)
+@pytest.mark.parametrize("case", REAL + FAKE, ids=str)
 def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(case):
     name, ranks, precision, rows, length, recomputation, more_settings = case
     config = write("model.json", MODELS[name]) if name in MODELS else ROOT / "model_configs" / f"{name}.json"

@@ -108,6 +108,7 @@ if len(open("seen").readlines()) == 1:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "seen", "changed"), [([], "first first second", 2), (["--snapshot=False"], "first second second", 1)]
 )

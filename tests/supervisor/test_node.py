@@ -49,6 +49,7 @@ def test_another_script_is_diagnosed_and_not_restarted_unasked(fm):
     assert not processes_of("run")
 
 
+@pytest.mark.slow
 def test_restarts_count_only_while_there_is_no_progress(fm):
     write("hook.py", "import sys; open('events', 'a').write(sys.stdin.read())")
     body = "progress.report(min(life, 1) + 1); time.sleep(0.3); os.kill(os.getpid(), 9)"
@@ -79,6 +80,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_hang_names_the_rank_that_the_others_wait_for_and_the_job_restarts(fm):
     outcome = fm(*script(HANG.format(how="time.sleep(100)")), "--n_gpus=2", "--hang_timeout=1", "--max_restarts=1")
     diagnosis = fm("status", "run", "--json").json["attempts"][0]["diagnosis"]
@@ -87,6 +89,7 @@ def test_a_hang_names_the_rank_that_the_others_wait_for_and_the_job_restarts(fm)
     assert "frozen" not in diagnosis["cause"]
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_ended(fm):
     body = "progress.report(1)\nif rank:\n    os.kill(os.getpid(), signal.SIGSTOP)\ntime.sleep(100)"
     # Until both have reported, the first could seem to hang alone.
@@ -97,6 +100,7 @@ def test_a_frozen_rank_is_named_and_ended(fm):
     assert not processes_of("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGUSR1", "SIGINT", "stop"])
 def test_a_stop_waits_for_a_slow_save_and_exits_75(fm, how):
     body = "work(); progress.report(phase='saving'); time.sleep(1.5); (logs / f'saved-{rank}').touch()"
@@ -112,6 +116,7 @@ def test_a_stop_waits_for_a_slow_save_and_exits_75(fm, how):
     assert "fmlaunch resume run" in fm("status", "run").out
 
 
+@pytest.mark.slow
 def test_signals_are_forwarded_to_a_script_that_does_not_report_and_a_second_ctrl_c_ends_it():
     body = "signal.signal(signal.SIGINT, lambda *_: (logs / 'told').touch())\nready(); time.sleep(100)"
     with started(*script(body)) as launch:
@@ -124,6 +129,7 @@ def test_signals_are_forwarded_to_a_script_that_does_not_report_and_a_second_ctr
     assert not processes_of("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "state"), [(0, "lost"), (1, "failed"), (2, "failed")], ids=["fmlaunch", "reaper", "torchrun"]
 )
@@ -140,6 +146,7 @@ def test_whatever_is_killed_no_descendant_remains(fm, depth, state):
     assert fm("status", "run", "--json").json["state"] == state
 
 
+@pytest.mark.slow
 def test_detached_runs_go_on_side_by_side_and_stop_now(fm):
     for run in ("one", "two"):
         assert json.loads(fmlaunch(*script("work()", run), "--detach", "--json").stdout)["run_id"] == run
@@ -152,6 +159,7 @@ def test_detached_runs_go_on_side_by_side_and_stop_now(fm):
     assert not processes_of("one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_nodes_started_by_hand_in_reverse_order_restart_together(fm, backend):
     body = "ready()\nif rank == 1 and not life:\n    sys.exit(3)\ntime.sleep(rank if life else 100)"
@@ -177,6 +185,7 @@ time.sleep(100)
 """
 
 
+@pytest.mark.slow
 def test_after_a_hang_on_gpus_the_flight_recorder_is_dumped_and_pointed_to(fm, gpus, monkeypatch):
     gpus(gpus=1)
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "77")

@@ -3,11 +3,14 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from launcher.data.cache.workers import exclusively
 from tests.support.files import write
 from tests.support.processes import started, wait_for
 
 
+@pytest.mark.slow
 def test_a_killed_preparation_and_two_at_once_leave_the_cache_of_a_calm_one(fm, monkeypatch):
     # Enough for a pool of workers, also once a part or two is done.
     write("source/a.txt", "\n".join(f"{n} " + "word " * 200 for n in range(12_000)))

@@ -112,6 +112,7 @@ def reference():
     return hf_tokenizer(marks=[*MARKS, "<stop>"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 120, 40)], ids=str)
 def test_each_answer_has_its_prompt_and_bears_loss_alone(reference, seeds):
     base = ours(reference)

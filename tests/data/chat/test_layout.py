@@ -61,6 +61,7 @@ def test_under_a_template_that_rewrites_them_each_answer_is_rendered_twice_howev
     assert sum(count > 4 for count in rendered) <= 2 * 60  # The probes of a template are shorter.
 
 
+@pytest.mark.slow
 def test_the_work_for_rounds_of_tool_calls_that_are_rewritten_grows_with_their_examples(rendered):
     format = chat_format(ours(hf_tokenizer(REWRITES_EARLIER_ROUNDS)), has_tools=False)
 

@@ -26,6 +26,7 @@ TEMPLATES = {
     path.stem: path.read_text()
     for path in sorted(Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
 }
+SAMPLE = ("llama3_1", "qwen2_5", "qwen3", "gemma3", "gptoss", "deepseekv3", "glm4moe", "phi3")
 # The wheel has no tokenizers. These are the shapes of their special tokens.
 SPECIAL = r"<[|｜][\w▁:]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</s>"
 THINKING = {"enable_thinking": True, "thinking": True}
@@ -83,6 +84,7 @@ def rendered(reference, source, record, messages):
 
 def test_there_are_many():
     assert len(TEMPLATES) > 100
+    assert set(SAMPLE) <= TEMPLATES.keys()
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +94,9 @@ def tokenizer(reference, tmp_path_factory):
     return load_tokenizer(str(folder))
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in TEMPLATES]
+)
 def test_the_rules_hold_or_the_template_has_no_place_for_the_record(tokenizer, reference, name):
     source = TEMPLATES[name]
     tokenizer = with_template(tokenizer, source)

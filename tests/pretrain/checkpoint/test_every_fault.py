@@ -79,8 +79,9 @@ def on_disk():
     return {checkpoint.step for checkpoint in list_checkpoints(paths().checkpoints) if not checkpoint.damage()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["one error", "a full disk for a while", "a crash"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 5))])
+@pytest.mark.parametrize("seed", [0, 1, 2, 5])
 def test_no_save_is_lost_whichever_operation_fails(fault, seed, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     monkeypatch.setenv("FMLAUNCH_STORAGE_PATIENCE", "2")

@@ -63,6 +63,7 @@ def test_the_export_gets_the_plain_template_that_was_trained(tokenizer):
     assert answered() == ("Plum.</s>" if tokenizer == "bytes" else "Plum.<eos>")
 
 
+@pytest.mark.slow
 def test_the_export_and_generate_have_the_template_that_the_setting_named(fm, quick_starts):
     other = SIMPLE.replace("<say>", "<sys>!")
     flags = base_model(hf_tokenizer({"default": SIMPLE, "tool_use": SIMPLE}))

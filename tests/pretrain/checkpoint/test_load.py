@@ -21,6 +21,7 @@ def steps_logged(run="run"):
     return [line["step"] for line in read_lines(paths(run).metrics)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra", [{}, {"async_save": True, "save_iters": 1, "use_checkpoint": 1}, {"precision": "fp16"}]
 )

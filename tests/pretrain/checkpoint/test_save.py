@@ -64,6 +64,7 @@ def train_with_a_late_shard(args):
         train_as_rank(args)
 
 
+@pytest.mark.slow
 @on_ranks
 def test_a_late_shard_is_part_of_the_checkpoint():
     train_on_ranks(2, "run", worker=train_with_a_late_shard, train_iters=1)

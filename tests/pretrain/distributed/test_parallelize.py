@@ -46,6 +46,7 @@ def test_accumulation_gives_the_losses_and_the_model_of_one_batch():
     assert_equals_one_batch_on_one_rank()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_losses_and_the_model_of_one_process(layout):
     ranks, flags = LAYOUTS[layout]
@@ -53,6 +54,7 @@ def test_every_layout_gives_the_losses_and_the_model_of_one_process(layout):
     assert_equals_one_batch_on_one_rank()
 
 
+@pytest.mark.slow
 def test_a_resume_on_another_layout_keeps_the_rows_and_the_losses():
     unbroken = train_on_one_rank()
     train_on_ranks(2, "sharded", **COMMON | {"batch_size": 4, "save_iters": 3})
@@ -66,6 +68,7 @@ def test_a_resume_on_another_layout_keeps_the_rows_and_the_losses():
         assert losses(run) == pytest.approx(unbroken[3:], abs=1e-4), run
 
 
+@pytest.mark.slow
 def test_a_resume_on_the_same_layout_is_exact_with_dropout():
     flags = COMMON | {"model": MUP | {"dropout_p": 0.1}, "save_iters": 3}
     unbroken = train_on_ranks(2, "run", **flags)
@@ -73,6 +76,7 @@ def test_a_resume_on_the_same_layout_is_exact_with_dropout():
     assert unbroken != pytest.approx(train_on_one_rank(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_norms_that_heads_share_are_trained_by_all_of_them():
     qwen = {"model_type": "qwen3", **LLAMA, "vocab_size": 261, "initializer_range": 0.1}
     train("one", qwen, save=False)
@@ -108,6 +112,7 @@ def test_a_last_batch_that_leaves_a_rank_idle_is_trained_on():
     assert len(losses("one")) == 2
 
 
+@pytest.mark.slow
 def test_bf16_stays_close():
     split = train_on_ranks(2, "split", **COMMON | {"batch_size": 4}, precision="bf16", tp_size=2)
     assert split == pytest.approx(train_on_one_rank(), abs=0.05)

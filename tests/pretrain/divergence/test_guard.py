@@ -77,6 +77,7 @@ def skipping(run, rows):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "save_iters", "rows"), [(25, 20, (80, 104)), (25, 100, (40, 104)), (20, 10, (40, 80))]
 )
@@ -88,6 +89,7 @@ def test_a_rollback_gives_the_losses_of_a_run_without_those_rows(step, save_iter
     assert losses() == losses("plain")
 
 
+@pytest.mark.slow
 def test_a_resume_after_a_rollback_skips_the_same_rows_and_an_epoch_ends_sooner(monkeypatch):
     flags = FLAGS | {"train_iters": None, "epochs": 1, "save_iters": 100, "on_divergence": "rollback", "packing": False}
     poisoned(trainer("unbroken", **flags), in_step(25)).train()
@@ -100,6 +102,7 @@ def test_a_resume_after_a_rollback_skips_the_same_rows_and_an_epoch_ends_sooner(
     assert len(losses()) == 200 // ROWS_PER_STEP - 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_step", [30, 99], ids=["stopped", "finished"])
 def test_a_run_that_only_warned_can_be_rolled_back_by_a_resume(last_step, monkeypatch, fm, quick_starts):
     run = poisoned(trainer(**FLAGS), in_step(15))
@@ -135,6 +138,7 @@ def roll_back_as_rank(args):
     poisoned(build_trainer(parse_trainer_args(args)), in_step(15)).train()
 
 
+@pytest.mark.slow
 @on_ranks
 def test_two_ranks_roll_back_as_one_does():
     flags = FLAGS | {"train_iters": 20, "on_divergence": "rollback"}
@@ -148,6 +152,7 @@ def noise(dice, count):
     return ["".join(dice.choices("#$%&0123456789QXZ", k=50)) for _ in range(count)]
 
 
+@pytest.mark.slow
 def test_batches_of_one_row_raise_no_alarm():
     """Most answers are soon known by heart, and a few can never be."""
     dice = random.Random(0)
@@ -158,6 +163,7 @@ def test_batches_of_one_row_raise_no_alarm():
     assert not logged(Diverged)
 
 
+@pytest.mark.slow
 def test_a_change_of_mixture_raises_no_alarm(monkeypatch):
     write("easy.txt", "\n".join(sentences(400)))
     write("hard.txt", "\n".join(noise(random.Random(0), 400)))

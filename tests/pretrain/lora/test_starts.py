@@ -39,6 +39,7 @@ def test_an_adapter_of_peft_is_trained_further(options):
     assert len(run.optimizer.parameters) == sum(one.requires_grad for one in adapted.parameters())
 
 
+@pytest.mark.slow
 def test_our_export_and_our_checkpoint_are_starting_points_with_lora_and_without():
     save_base(tie_word_embeddings=True)
     train("first", **LORA, lora_layer="q_proj,up_proj,embedding")
@@ -83,6 +84,7 @@ def test_fm9g_s_dropout_comes_before_the_adapter_too():
     assert set(seen[0].flatten().tolist()) == {0, 2}
 
 
+@pytest.mark.slow
 def test_a_changed_base_is_noticed_and_a_moved_one_is_taken():
     save_base()
     unbroken = train(**LORA, save_iters=3)
@@ -115,6 +117,7 @@ def test_an_adapter_that_does_not_fit_is_refused(options, flags, message):
         trainer(**{"pretrained_model": "adapter", "lora_r": 3} | flags)
 
 
+@pytest.mark.slow
 def test_an_adapter_of_other_sizes_is_refused_before_the_launch(fm):
     save_base()
     save_peft_adapter()

@@ -54,6 +54,7 @@ def test_the_curve_is_that_of_peft_under_a_plain_loop(model_type, flags):
 SHARED = LORA | {"global_batch_size": 8, "clip_grad": 0.1, "eval_share": 0.1}
 
 
+@pytest.mark.slow
 @on_ranks
 @pytest.mark.parametrize(
     ("ranks", "flags"),
@@ -75,6 +76,7 @@ def test_every_layout_trains_the_adapter_of_one_process(ranks, flags):
     assert_final_is_base_with_adapter()
 
 
+@pytest.mark.slow
 @on_ranks
 def test_sharded_bf16_stays_close():
     save_base()
@@ -82,6 +84,7 @@ def test_sharded_bf16_stays_close():
     assert sharded == pytest.approx(train("one", **SHARED, batch_size=8, save=False), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_dropout_and_the_checkpoint_holds_the_adapter_alone(monkeypatch, capfd):
     save_base()
     flags = LORA | {"lora_dropout": 0.3, "use_checkpoint": "auto"}

@@ -5,6 +5,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from tests.support.training import train
 
 
+@pytest.mark.slow
 def test_compilation_keeps_the_losses_and_happens_once(monkeypatch):
     # Tracing is what can go wrong in our code; generating C++ would take half a minute.
     backend, real = CompileCounterWithBackend("aot_eager"), torch.compile

@@ -97,6 +97,7 @@ def test_the_embedding_and_the_head_are_the_files_own(model_type, stores):
     assert_same_tensors(paths().final, export())
 
 
+@pytest.mark.slow
 @on_ranks
 @pytest.mark.parametrize(("model_type", "flags"), [("t5", {}), ("bart", {"lora_r": 2})])
 def test_sharded_ranks_train_as_one_does(model_type, flags):
@@ -124,6 +125,7 @@ def test_each_block_of_both_stacks_is_recomputed():
     assert [calls.count(block) for block in blocks] == [2] * 4
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_dropout_and_refuses_another_target_length(fm, monkeypatch):
     save_encoder_decoder(dropout_rate=0.2)
     flags = FLAGS | {"max_target_length": 16}
@@ -135,6 +137,7 @@ def test_a_resume_is_exact_with_dropout_and_refuses_another_target_length(fm, mo
     assert_same_tensors(paths().final, paths("unbroken").final)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_a_lora_takes_the_steps_of_peft_which_opens_it(model_type):
     save_encoder_decoder(model_type)

@@ -9,6 +9,7 @@ from tests.support.training import evaluations, losses, paths, train, trainer
 FLAGS = {"precision": "bf16", "lr": 2e-3, "model": {"tie_lm_head": True}}
 
 
+@pytest.mark.slow
 def test_the_curve_stays_within_a_hundredth_of_bf16s():
     run = trainer(**FLAGS, float8=True, train_iters=40)
     model = run.model.hf_model
@@ -34,6 +35,7 @@ def test_an_evaluation_scores_the_model_that_is_exported():
     assert evaluations()[6] == pytest.approx(expected.item(), abs=1e-4)
 
 
+@pytest.mark.slow
 @on_ranks
 def test_sharded_ranks_give_one_ranks_curve():
     sharded = train_on_ranks(2, "sharded", **FLAGS, float8=True)

@@ -280,6 +280,7 @@ def test_weights_that_transformers_would_drop_or_draw_anew_are_refused(leave, wo
         trainer(pretrained_model="model")
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_distilgpt2_opens_with_its_old_buffers_and_gets_its_own_length(hub_model):
     name = hub_model("distilbert/distilgpt2", ("*.json", "*.txt", "model.safetensors"))

@@ -36,6 +36,7 @@ def test_a_pickle_that_would_run_code_is_not_loaded():
     assert not Path("sprung").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_has_transformers_own_loss_and_learns(hub_model):
     name = hub_model("HuggingFaceTB/SmolLM2-135M")

@@ -36,6 +36,7 @@ def test_the_update_is_that_of_torchs_muon_and_adamw_after_clipping(width):
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_accumulation_changes_nothing_and_adamw_is_another_curve():
     whole = train(**MUON)
     assert train("accumulated", **MUON, batch_size=1, grad_accum=4) == pytest.approx(whole, abs=2e-3)
@@ -43,6 +44,7 @@ def test_accumulation_changes_nothing_and_adamw_is_another_curve():
     assert train("bf16", **MUON, precision="bf16") == pytest.approx(whole, abs=0.03)
 
 
+@pytest.mark.slow
 @on_ranks
 @pytest.mark.parametrize(("ranks", "flags"), [(2, {}), (4, {"tp_size": 2}), (4, {"replicas": 2})], ids=str)
 def test_any_layout_gives_one_ranks_weights(ranks, flags):

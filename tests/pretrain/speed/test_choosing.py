@@ -53,6 +53,7 @@ def test_only_the_bundled_entry_point_gets_auto(dry, fm):
     assert "needs the bundled entry point" in fm("--dry-run", *other, "--use_checkpoint=selective").err
 
 
+@pytest.mark.slow
 def test_blocks_are_recomputed_as_memory_requires_and_no_loss_changes(monkeypatch, capfd):
     flags = AUTO | {"model": {"num_layers": 6}, "batch_size": 16}
     roomy = trainer("roomy", **flags)
@@ -139,6 +140,7 @@ def out_of_memory(_):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_memory_goes_again_with_more_recomputed(capfd):
     flags = AUTO | {"model": {"num_layers": 4}}
     run = trainer(**flags)
@@ -163,6 +165,7 @@ def _run_out_of_memory(args):
         return chosen.recomputed_blocks, chosen.keeps_weights, False
 
 
+@pytest.mark.slow
 @on_ranks
 def test_several_ranks_that_run_out_of_memory_ask_for_restarts_until_nothing_is_left():
     args = entry_args(**AUTO, n_gpus=2)

@@ -87,6 +87,7 @@ def test_without_a_compiler_the_run_goes_on(monkeypatch):
     assert losses() == pytest.approx(train("plain"), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("model", [{}, {"tie_lm_head": True}], ids=str)
 def test_working_copies_train_as_fsdp_does(precision, model, monkeypatch):

@@ -28,6 +28,7 @@ def tuned(run="run", **flags):
     return recorded_run(run, pretrained_model="base", tokenizer_path=None, **{"max_length": 128, **flags})
 
 
+@pytest.mark.slow
 def test_a_base_with_no_template_is_scored_on_the_runs_own_held_out_tokens(fm, scored_texts):
     model_folder("base")
     tuned(data=write_lines("chats.jsonl", CHATS), chat_template=write("t.jinja", TEMPLATE), eval_share=0.3)
@@ -50,6 +51,7 @@ def test_a_base_with_no_template_is_scored_on_the_runs_own_held_out_tokens(fm, s
     assert table[:3] == [["run", "base"], ["step", "6", "-"], ["loss", *losses]]
 
 
+@pytest.mark.slow
 def test_a_share_is_not_passed_off_as_held_out_from_other_models(fm):
     model_folder("base")
     tuned(eval_share=0.1, train_iters=2)

@@ -19,7 +19,8 @@ def plain_answer(folder, source, max_new_tokens):
     return tokenizer.decode(ids[0, 1:], skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("model_type", ["t5", pytest.param("bart", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
 def test_long_targets_that_are_learnt_by_heart_score_full_marks_beside_the_base(fm, model_type):
     """They are longer than the 20 tokens at which transformers stops by default."""
     save_encoder_decoder(model_type)

@@ -28,6 +28,7 @@ def answer(run, prompt, chat):
     return tools.generate(request).text
 
 
+@pytest.mark.slow
 def test_generate_and_eval_on_a_model_that_has_learnt_its_answers(capfd):
     run = learn_by_heart([{"q": prompt, "a": text} for prompt, text in ANSWERS.items()], src_txt="q", tgt_txt="a")
     assert answer(run, "1?", chat=False) == ANSWERS["1?"]
@@ -39,6 +40,7 @@ def test_generate_and_eval_on_a_model_that_has_learnt_its_answers(capfd):
     assert scores["loss"] == pytest.approx(evaluations()[120], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_template", [False, True])
 def test_generate_with_chat_asks_as_the_training_data_did(has_template):
     flags = {}
