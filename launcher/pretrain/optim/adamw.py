@@ -44,8 +44,8 @@ class AdamW:
         self.settings = settings
         self.exp_avg = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
         self.exp_avg_sq = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
-        # With offload this is the CPU, whatever device computes the gradients.
-        self._device = local_shard(next(iter(parameters.values()))).device
+        # With offload this is the CPU, whatever device computes the gradients. Muon may leave it nothing of a LoRA.
+        self._device = next((local_shard(parameter).device for parameter in parameters.values()), None)
         self.steps = {name: torch.full((), float(steps_taken), device=self._device) for name in parameters}
         self._groups: dict[ParamGroup, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
@@ -68,8 +68,8 @@ class AdamW:
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: Tensor, found_inf: Tensor) -> None:
-        grad_scale = grad_scale.to(self._device, torch.float32)
-        found_inf = found_inf.to(self._device, torch.float32)
+        grad_scale = grad_scale.to(device=self._device, dtype=torch.float32)
+        found_inf = found_inf.to(device=self._device, dtype=torch.float32)
         self._undivided = {}
         for name, parameter in self.parameters.items():
             if parameter.grad is None:

@@ -102,3 +102,14 @@ def test_an_old_configs_own_optimizer_is_only_a_warning(dry):
     )
     assert "--optimizer" not in plan["entry_args"]
     assert any("optimizer" in warning for warning in plan["warnings"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_it_trains_a_lora_that_leaves_adamw_nothing(monkeypatch):
+    flags = MUON | {"lora_r": 4}
+    run = trainer("unbroken", **flags)
+    assert run.optimizer.matrices.keys() == run.optimizer.parameters.keys()
+    run.train()
+    assert losses("unbroken")[2:] != pytest.approx(train("frozen", **flags, lr=1e-9, save=False)[2:], abs=1e-3)
+    stop_after(3, monkeypatch, **flags)
+    assert train(**flags) == losses("unbroken")
