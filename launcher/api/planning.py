@@ -20,7 +20,7 @@ from launcher.launch.warnings import likely_slips
 from launcher.runs.record import Code, DryRun
 from launcher.schedulers.base import Scheduler
 from launcher.schedulers.registry import scheduler_named
-from launcher.sizing.compatibility import check_kind_of_model
+from launcher.sizing.compatibility import check_float8_layers, check_kind_of_model, check_speed_settings
 from launcher.sizing.encoder_decoder import BART_FAMILIES, T5_FAMILIES
 from launcher.sizing.fit import workload_of
 from launcher.sizing.forecast import Assumptions, Forecast, forecast
@@ -110,6 +110,8 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
     if not work:
         hint = f"Known: FM9G configs, {', '.join([*FAMILIES, *T5_FAMILIES, *BART_FAMILIES])}."
         raise UnknownShape(f"Cannot judge this {model.config['model_type']} model.", hint)
+    check_speed_settings(job.parallel, work.precision, on_gpu=True, capability=gpu.capability)
+    check_float8_layers(job.parallel, work.shape)
     return forecast(work, job.batch, job.checkpoint, gpu, plan.topology.nnodes, assumed)
 
 

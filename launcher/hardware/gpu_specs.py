@@ -13,6 +13,8 @@ class GpuSpec:
     memory_gib: float
     """What CUDA can allocate, which is less than the figure on the box."""
     tflops: float | None = None
+    capability: tuple[int, int] | None = None
+    """Its compute capability, where that is too low for some setting."""
 
     @property
     def memory_bytes(self) -> float:
@@ -21,27 +23,27 @@ class GpuSpec:
 
 # The first whose words are all in a name is taken, so a variant stands before its family.
 KNOWN_GPUS = [
-    GpuSpec("T4", 14.6, 65),
-    GpuSpec("V100-PCIe-16", 15.8, 112),
-    GpuSpec("V100-PCIe", 31.7, 112),
-    GpuSpec("V100-16", 15.8, 125),
-    GpuSpec("V100", 31.7, 125),
-    GpuSpec("A10", 22.0, 125),
-    GpuSpec("A10G", 22.0, 70),
-    GpuSpec("A30", 23.5, 165),
-    GpuSpec("A40", 44.3, 150),
-    GpuSpec("A5000", 23.6, 111),
-    GpuSpec("A6000", 47.4, 155),
-    GpuSpec("A100-40", 39.4, 312),
-    GpuSpec("A100-64", 63.4, 312),
-    GpuSpec("A100", 79.2, 312),
-    GpuSpec("A800-40", 39.4, 312),
-    GpuSpec("A800", 79.2, 312),
+    GpuSpec("T4", 14.6, 65, (7, 5)),
+    GpuSpec("V100-PCIe-16", 15.8, 112, (7, 0)),
+    GpuSpec("V100-PCIe", 31.7, 112, (7, 0)),
+    GpuSpec("V100-16", 15.8, 125, (7, 0)),
+    GpuSpec("V100", 31.7, 125, (7, 0)),
+    GpuSpec("A10", 22.0, 125, (8, 6)),
+    GpuSpec("A10G", 22.0, 70, (8, 6)),
+    GpuSpec("A30", 23.5, 165, (8, 0)),
+    GpuSpec("A40", 44.3, 150, (8, 6)),
+    GpuSpec("A5000", 23.6, 111, (8, 6)),
+    GpuSpec("A6000", 47.4, 155, (8, 6)),
+    GpuSpec("A100-40", 39.4, 312, (8, 0)),
+    GpuSpec("A100-64", 63.4, 312, (8, 0)),
+    GpuSpec("A100", 79.2, 312, (8, 0)),
+    GpuSpec("A800-40", 39.4, 312, (8, 0)),
+    GpuSpec("A800", 79.2, 312, (8, 0)),
     GpuSpec("L4", 22.0, 121),
     GpuSpec("L20", 44.4, 119),
     GpuSpec("L40", 44.4, 181),
     GpuSpec("L40S", 44.4, 362),
-    GpuSpec("RTX3090", 23.6, 71),
+    GpuSpec("RTX3090", 23.6, 71, (8, 6)),
     GpuSpec("RTX4090", 23.5, 165),
     GpuSpec("RTX5090", 31.3, 209),
     GpuSpec("RTX6000-Ada", 47.4, 364),

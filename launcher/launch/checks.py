@@ -28,7 +28,12 @@ from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
 from launcher.runs.resume import check_same_optimizer, check_same_rows
-from launcher.sizing.compatibility import check_kind_of_model, check_speed_settings
+from launcher.sizing.compatibility import (
+    check_float8_is_installed,
+    check_float8_layers,
+    check_kind_of_model,
+    check_speed_settings,
+)
 from launcher.sizing.fit import fits, known_shape, suggestions, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
 from launcher.sizing.memory import estimate_memory
@@ -178,6 +183,8 @@ def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None
         precision = resolve_precision(job.parallel, model, on_gpu)
         if topology.devices.kind != "auto" or job.parallel.matmul_library != "onednn":
             check_speed_settings(job.parallel, precision, on_gpu, min(capabilities, default=None))
+        check_float8_layers(job.parallel, None if model.is_encoder_decoder else known_shape(model, job.batch))
+        check_float8_is_installed(job.parallel)
     checkpoint = plan.start.checkpoint if plan.start else None
     if checkpoint and job.model.strict_state_dict:
         with findings.collecting():

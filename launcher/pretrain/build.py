@@ -54,7 +54,7 @@ from launcher.pretrain.starting_weights import StartingWeights, starting_weights
 from launcher.pretrain.trainer import Trainer
 from launcher.runs.manifest import LaunchManifest
 from launcher.runs.resume import Start, changes_since, check_same_optimizer
-from launcher.sizing.compatibility import check_kind_of_model, check_speed_settings
+from launcher.sizing.compatibility import check_float8_is_installed, check_kind_of_model, check_speed_settings
 from launcher.sizing.fit import known_shape
 from launcher.sizing.learning_rate import advise_lr
 from launcher.sizing.policy import resolve_offload, resolve_precision, state_bytes
@@ -218,6 +218,7 @@ def _speed_chooser(launch: _Launch, hf_model: PreTrainedModel, lora: Lora | None
     context = launch.context
     capability = min(context.all_gather(torch.cuda.get_device_capability())) if context.on_gpu else None
     check_speed_settings(launch.job.parallel, launch.precision, context.on_gpu, capability)
+    check_float8_is_installed(launch.job.parallel)
     return SpeedChooser(
         job=launch.job,
         context=context,

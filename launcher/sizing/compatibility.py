@@ -7,10 +7,13 @@ from launcher.config.model import ModelSpec
 from launcher.config.positions import positions_of
 from launcher.config.training import ParallelSettings, Precision
 from launcher.errors import InputError
+from launcher.sizing.shape import Shape
 from launcher.storage import JsonObject
 
 OLDEST_FLOAT8_GPU = (8, 9)
 """Ada's compute capability."""
+FLOAT8_TILE = 16
+"""A GPU multiplies in float8 only where both sizes of the weight are multiples of this."""
 
 
 def check_speed_settings(
@@ -28,7 +31,26 @@ def check_speed_settings(
         raise InputError("float8 does not go with fp16.", "Pass --precision bf16.")
     if parallel.tp_size > 1:
         raise InputError("float8 does not go with tp_size above 1.", "Shard the model instead, or leave float8 off.")
-    if not importlib.util.find_spec("torchao"):
+
+
+def check_float8_layers(parallel: ParallelSettings, shape: Shape | None) -> None:
+    """A shape that is not known is left to the trainer."""
+    if not (parallel.float8 and shape):
+        return
+    others = shape.query_width, shape.kv_width, shape.ffn  # Each layer has the width on its other side.
+    if shape.width % FLOAT8_TILE or all(size % FLOAT8_TILE for size in others):
+        raise no_float8_layers()
+
+
+def no_float8_layers() -> InputError:
+    problem = (
+        f"float8 needs linear layers whose sizes are multiples of {FLOAT8_TILE}, and this model's blocks have none."
+    )
+    return InputError(problem, "Leave it off.")
+
+
+def check_float8_is_installed(parallel: ParallelSettings) -> None:
+    if parallel.float8 and not importlib.util.find_spec("torchao"):
         raise InputError("float8 needs torchao.", "Install the float8 extra: pip install torchao")
 
 

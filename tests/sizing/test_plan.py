@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -126,3 +128,24 @@ def test_plan_says_when_it_cannot_judge_and_takes_the_detected_card(fm, gpus):
     assert "Cannot judge" in fm("plan", "--model_config", write("m.json", {"model_type": "mamba"})).err
     assert "on 8 x NVIDIA A100-SXM4-80GB: fits" in fm("plan", "--config=8b").out
     assert "H200" in fm("plan", "--gpu=Z9").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu=A100-40", "--float8"], "8.0 has no float8"),
+        (["--gpu=H100", "--float8", "--precision=fp16"], "does not go with fp16"),
+        (["--gpu=H100", "--float8", "--tp_size=2"], "does not go with tp_size"),
+        (["--gpu=H100", "--float8", "--model_config=odd.json"], "multiples of 16"),
+        (["--gpu=H100", "--matmul_library=onednn"], "is for fp32 on a CPU"),
+    ],
+)
+def test_what_the_launch_would_refuse_is_not_said_to_fit(fm, flags, message):
+    write("odd.json", FM9G["small"] | {"dim_model": 72})
+    refused = fm("plan", "--config=8b", "--n_gpus=8", *flags)
+    assert (refused.status, message in refused.err) == (2, True), refused.err
+
+
+def test_float8_with_no_layer_for_it_is_refused_before_the_launch(fm):
+    refused = fm("--config=tiny", "--float8", "--model_config", write("odd.json", FM9G["small"] | {"dim_model": 72}))
+    assert (refused.status, "multiples of 16" in refused.err, os.path.exists("data/checkpoints")) == (2, True, False)

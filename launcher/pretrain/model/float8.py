@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
 
-TILE = 16
-"""A GPU multiplies in float8 only where both sizes of the weight are multiples of this."""
+from launcher.sizing.compatibility import FLOAT8_TILE
 
 
 class TrainingFloat8Linear(Float8Linear):  # type: ignore[misc]
@@ -21,7 +20,7 @@ def apply_float8(block: nn.Module, device: torch.device) -> int:
     config = Float8LinearConfig(emulate=device.type != "cuda", pad_inner_dim=True)
     # An adapter's products are too thin to gain by it.
     layers = [module for name, module in block.named_modules() if type(module) is nn.Linear and ".lora_" not in name]
-    layers = [layer for layer in layers if layer.in_features % TILE == layer.out_features % TILE == 0]
+    layers = [layer for layer in layers if layer.in_features % FLOAT8_TILE == layer.out_features % FLOAT8_TILE == 0]
     for layer in layers:
         # torchao would put a new module in its place, which FSDP and the working copies would not fill.
         converted = Float8Linear.from_float(layer, config)

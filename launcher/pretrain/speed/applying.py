@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from launcher.data.sampling.mixture import Mixture
-from launcher.errors import FailureKind, InputError, LaunchError
+from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model.attention import set_attention
 from launcher.pretrain.model.blocks import apply_activation_checkpointing
@@ -19,6 +19,7 @@ from launcher.pretrain.speed.choosing import SpeedChooser, describe_recomputatio
 from launcher.pretrain.speed.compiling import compile_if_sound
 from launcher.pretrain.speed.twins import TOLERANCES
 from launcher.runs.speed import SpeedChoices
+from launcher.sizing.compatibility import no_float8_layers
 from launcher.sizing.speed import leaner_choices
 
 logger = logging.getLogger(__name__)
@@ -113,13 +114,12 @@ def apply_choices(
 
 
 def _apply_float8(model: ParallelModel, chooser: SpeedChooser) -> None:
-    from launcher.pretrain.model.float8 import TILE, apply_float8  # torchao is an extra.
+    from launcher.pretrain.model.float8 import apply_float8  # torchao is an extra.
 
     convert = functools.partial(apply_float8, device=model.context.device)
     if not kernels.float8_is_sound(convert, DTYPES[chooser.precision], model.context):
         return
     layers = sum(map(convert, blocks_of(model.hf_model).values()))
     if not layers:
-        problem = f"float8 needs linear layers whose sizes are multiples of {TILE}, and this model's blocks have none."
-        raise InputError(problem, "Leave it off.")
+        raise no_float8_layers()
     logger.info(f"float8: {layers} linear layers" + ("" if model.context.on_gpu else ", emulated, and so slower"))

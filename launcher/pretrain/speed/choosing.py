@@ -119,7 +119,7 @@ class SpeedChooser:
             choices = choices.changed(compile=parallel.compile)
         if parallel.matmul_library != "auto":
             choices = choices.changed(matmul_library=parallel.matmul_library)
-        return choices, dict.fromkeys(["use_checkpoint", "compile", "matmul_library"], INHERITED)
+        return choices, dict.fromkeys(["use_checkpoint", "compile", "matmul_library", "loss_chunk"], INHERITED)
 
     def _as_saved(self, stored: CheckpointManifest, memory_bytes: float) -> tuple[SpeedChoices, dict[str, str]] | None:
         """Version 0.1.0 chose nothing, and its checkpoints have the settings that it ran with."""
@@ -215,7 +215,7 @@ class SpeedChooser:
             lines.append(f"matmul_library auto: {choices.matmul_library}; {reasons['matmul_library']}")
         if parallel.loss_chunk == "auto":
             reason = "as many as memory allows" if self.context.on_gpu else "as many as suit a CPU's cache"
-            lines.append(f"loss_chunk auto: {choices.loss_chunk:,} tokens; {reason}")
+            lines.append(f"loss_chunk auto: {choices.loss_chunk:,} tokens; {reasons.get('loss_chunk', reason)}")
         return lines
 
 
