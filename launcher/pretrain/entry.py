@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -19,6 +20,12 @@ from launcher.runs.paths import RunPaths
 from launcher.runs.weather import Weather
 
 logger = logging.getLogger(__name__)
+
+FILES_OF_A_RANK = 1024
+SOCKETS_PER_PEER = 8
+"""Twice what gloo's groups and the store take, which leaves room for NCCL's."""
+MOST_COMPILE_THREADS = 32
+"""torch's own limit."""
 
 
 def main(args: list[str]) -> int:
@@ -63,7 +70,8 @@ def _train(args: list[str]) -> None:
     job = parse_trainer_args(args)
     if FAULT_VARIABLE in os.environ:
         Weather(Path(os.environ[FAULT_VARIABLE]), RunPaths.around(Path(job.paths.save)).work_dir).begin()
-    _make_compilers_cache(job.paths.cache_dir)
+    _set_up_compiler(job.paths.cache_dir)
+    _allow_many_sockets()
     if not (job.parallel.float8 or job.model.trust_remote_code):
         # Wherever torchao is installed, transformers imports it, which makes the start a fifth longer.
         sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
@@ -85,8 +93,22 @@ def _train(args: list[str]) -> None:
     os._exit(0)
 
 
-def _make_compilers_cache(cache_dir: str) -> None:
-    """Importing torch's compiler would make it, and not try again after a fault."""
+def _allow_many_sockets() -> None:
+    """gloo connects every pair of ranks, in two groups. The usual limit of 1,024 files is reached at 512 ranks."""
+    limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = FILES_OF_A_RANK + SOCKETS_PER_PEER * (int(os.environ.get("WORLD_SIZE", 1)) - 1)
+    if limit < wanted:  # Linux has no infinity for this limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, most), most))
+
+
+def _set_up_compiler(cache_dir: str) -> None:
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if local_ranks > 1:  # Each would start a worker for every core.
+        threads = max(1, min(MOST_COMPILE_THREADS, len(os.sched_getaffinity(0)) // local_ranks))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
+    if int(os.environ.get("WORLD_SIZE", 1)) > local_ranks:
+        return  # torch's own folder is the node's. On NFS, nodes that compile at once crash with stale handles.
+    # Importing torch's compiler would make the folder, and not try again after a fault.
     folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(cache_dir, "compile")))
     try:
         retry.retrying(lambda: os.makedirs(folder, exist_ok=True), f"create {folder}")

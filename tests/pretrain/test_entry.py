@@ -1,5 +1,6 @@
 """The entry point as a process."""
 
+import json
 import os
 import subprocess
 import sys
@@ -44,3 +45,23 @@ def test_a_passing_fault_where_the_cache_is_first_made_is_tried_again(monkeypatc
     args = entry_args(cache_dir="new-cache", train_iters=1)
     done = subprocess.run([sys.executable, "-c", FIRST_FOLDER_FAILS, *args], capture_output=True, text=True, timeout=90)
     assert (done.returncode, os.path.exists("met")) == (0, True), done.stderr
+
+
+SHOW_SET_UP = """
+import json, os, resource
+from launcher.pretrain import entry
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 4096))
+os.sched_getaffinity = lambda _: range(64)
+entry._set_up_compiler("cache")
+entry._allow_many_sockets()
+variables = [os.environ.get(f"TORCHINDUCTOR_{name}") for name in ("CACHE_DIR", "COMPILE_THREADS")]
+print(json.dumps([*variables, resource.getrlimit(resource.RLIMIT_NOFILE)[0]]))
+"""
+
+
+@pytest.mark.parametrize(("ranks", "shares_cache", "files"), [(8, True, 1080), (256, False, 3064), (2048, False, 4096)])
+def test_many_ranks_get_sockets_and_compile_on_their_own_nodes(ranks, shares_cache, files):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TORCHINDUCTOR")}
+    env |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": "8"}
+    shown = json.loads(subprocess.check_output([sys.executable, "-c", SHOW_SET_UP], env=env, timeout=60))
+    assert shown == [os.path.abspath("cache/compile") if shares_cache else None, "8", files]

@@ -113,8 +113,15 @@ class DistributedContext:
         dist.all_gather_object(values, value, group or self.control_group)
         return cast(list[T], values)
 
-    def barrier(self) -> None:
-        self.all_gather(None)
+    def barrier(self, group: ProcessGroup | None = None) -> None:
+        if self.world_size > 1:
+            dist.all_reduce(torch.zeros(1), group=group or self.control_group)
+
+    def reduce_on_host(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
+        """Combines a small tensor of the CPU's over all ranks, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor, operation, self.control_group)
+        return tensor
 
     def run_on_all(self, work: Callable[[], T], group: ProcessGroup | None = None) -> list[T]:
         """Every rank's result of `work`, on every rank. If one raises a LaunchError, all do."""
@@ -132,8 +139,19 @@ class DistributedContext:
 
     def run_on_main(self, work: Callable[[], T], group: ProcessGroup | None = None) -> T:
         """Rank 0's result of `work`, or its LaunchError, on every rank."""
-        results = self.run_on_all(lambda: work() if self.is_main else None, group)
-        return cast(T, results[0])
+        outcome: list[T | LaunchError | None] = [None]
+        if self.is_main:
+            try:
+                outcome = [work()]
+            except LaunchError as error:
+                outcome = [error]
+        if self.world_size > 1:
+            # A gather would pad every rank's part to the size of this one.
+            dist.broadcast_object_list(outcome, 0, group or self.control_group)
+            self.barrier(group)
+        if isinstance(outcome[0], LaunchError):
+            raise outcome[0]
+        return cast(T, outcome[0])
 
 
 def choose_device() -> torch.device:
@@ -163,6 +181,9 @@ def init_distributed(parallel: ParallelSettings) -> DistributedContext:
         else:
             dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
     mesh = init_device_mesh(device.type, tuple(dims.mesh_shape.values()), mesh_dim_names=tuple(dims.mesh_shape))
+    for group in mesh.get_all_groups():  # They would have torch's default, which for NCCL is 10 minutes.
+        if dist.get_backend(group) in ("nccl", "gloo"):
+            group.set_timeout(COLLECTIVE_TIMEOUT)
     return DistributedContext(
         device=device,
         dims=dims,

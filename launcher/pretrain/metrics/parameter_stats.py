@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ReduceOp
 
 from launcher.config.parallel import ParallelDims
 from launcher.console import columns
@@ -21,10 +22,10 @@ def parameter_table(optimizer: Optimizer, context: DistributedContext, step: int
     own = torch.stack(
         [_shard_statistics(one, optimizer.applied_gradient(name), context.dims) for name, one in parameters.items()]
     )
-    by_rank = torch.stack(context.all_gather(own.cpu())).double()  # (ranks, parameters, 6)
-    minima = by_rank[:, :, 0].amin(0).tolist()
-    maxima = by_rank[:, :, 1].amax(0).tolist()
-    moments = by_rank[:, :, 2:].sum(0).tolist()
+    own = own.to("cpu", torch.float64)  # (parameters, 6)
+    minima = context.reduce_on_host(own[:, 0].contiguous(), ReduceOp.MIN).tolist()
+    maxima = context.reduce_on_host(own[:, 1].contiguous(), ReduceOp.MAX).tolist()
+    moments = context.reduce_on_host(own[:, 2:].contiguous(), ReduceOp.SUM).tolist()
 
     table: list[tuple[str, ...]] = [HEADINGS]
     for index, (name, parameter) in enumerate(parameters.items()):
