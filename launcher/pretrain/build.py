@@ -41,6 +41,7 @@ from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
 from launcher.pretrain.model.positions import extend_positions, with_fitting_default
 from launcher.pretrain.model.probe import probe
+from launcher.pretrain.model.routing import Routing
 from launcher.pretrain.model.structure import count_parameters
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.optim.base import Optimizer
@@ -96,6 +97,7 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         model_type = hf_model.config.model_type
         logger.warning(f"packed documents would see each other in {model_type}, so each gets its own row.")
         data = prepare_shared_data(data_config.unpacked(), launch.tokenizer, context)
+    _describe_routing(hf_model, traits.routing)
 
     check_position(data, data_config)
     rows_per_step = launch.layout.global_batch_size
@@ -180,8 +182,6 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     if start.checkpoint and job.model.strict_state_dict:
         check_same_shape(start.checkpoint.manifest.model, spec.config, start.checkpoint.path)
     hf_model = build_meta_model(spec, config, job.seed, trust_remote_code)
-    if getattr(config.get_text_config(), "router_aux_loss_coef", 0):
-        logger.warning("router_aux_loss_coef is not applied, so nothing keeps the experts' loads even.")
 
     launch = _Launch(
         job=job,
@@ -256,6 +256,16 @@ def _build_model(
         keeps_weights=keeps_weights,
         lora=weights.lora,
     )
+
+
+def _describe_routing(hf_model: PreTrainedModel, routing: Routing | None) -> None:
+    stated = Routing.of(hf_model.config)
+    if routing and routing.coefficient:
+        logger.info(f"Experts: {routing.top_k} of {routing.experts}; aux_loss counts {routing.coefficient:g} times")
+    elif stated and stated.coefficient:
+        logger.warning("this model gives no routers' logits, so its config's auxiliary loss is not applied.")
+    elif stated:
+        logger.warning("the config has no router_aux_loss_coef, so nothing keeps the experts' loads even.")
 
 
 def _peak_lr(launch: _Launch, data: RunData) -> float:

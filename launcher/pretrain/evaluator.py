@@ -40,8 +40,7 @@ def totals_without_gradient(objective: NextTokenObjective, batches: Iterable[Mic
     # Compiling a second graph would take longer than most evaluations.
     with torch.compiler.set_stance("force_eager"):
         for batch in batches:
-            _, losses = objective(batch)
-            accumulator.add(batch, losses)
+            accumulator.add(batch, objective(batch).by_target)
             progress.report(phase=progress.current_phase())
     model.root.train()
     model.reshard()

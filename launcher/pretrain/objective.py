@@ -1,6 +1,10 @@
-"""What training minimises: the cross-entropy of each next token."""
+"""What training minimises: the cross-entropy of each next token, and a mixture of experts' auxiliary loss."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from launcher.config.training import BatchSettings
 from launcher.pretrain.distributed.parallel_model import ParallelModel
@@ -12,6 +16,7 @@ from launcher.pretrain.model.head import with_head_weight
 from launcher.pretrain.model.inputs import Collator, MicroBatch
 from launcher.pretrain.model.loss import LMHead, LossKernels, chunked_cross_entropy
 from launcher.pretrain.model.pairs import PairBatch, PairCollator
+from launcher.pretrain.model.routing import Balance, balance_of
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 
 
@@ -24,6 +29,17 @@ def build_collator(
     return PairCollator(
         model.context, isolation, batch.max_length, model=model.hf_model, target_length=batch.target_length
     )
+
+
+class Losses(NamedTuple):
+    """Of one micro-batch."""
+
+    total: Tensor
+    """The scalar to differentiate: a sum over targets."""
+    by_target: Tensor
+    """Those of this rank's `tp_share`."""
+    balance: Balance | None
+    """Of a mixture of experts, in training."""
 
 
 class NextTokenObjective:
@@ -40,19 +56,26 @@ class NextTokenObjective:
         """Times the loss: the one part of a step that waits for no other rank."""
         set_attention(model.hf_model, traits.attention)
 
-    def __call__(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The scalar to differentiate, a sum over targets; and the loss of each target in this rank's `tp_share`."""
+    def __call__(self, batch: MicroBatch) -> Losses:
         head = self.traits.lm_head
         if head:
             return self.model.run(lambda: self._chunked_loss(batch, head))
         return self.model.run(lambda: self._loss_of_own_logits(batch))
 
-    def _chunked_loss(self, batch: MicroBatch, head: LMHead) -> tuple[Tensor, Tensor]:
+    def backward(self, losses: Losses, per_target: Tensor, per_token: Tensor) -> None:
+        """With the weights that make means of the two sums: the cross-entropy's, and the auxiliary loss's."""
+        routing = self.traits.routing
+        if losses.balance and routing and losses.balance.loss.requires_grad:
+            torch.autograd.backward([losses.total, losses.balance.loss], [per_target, routing.coefficient * per_token])
+        else:
+            losses.total.backward(per_target)
+
+    def _chunked_loss(self, batch: MicroBatch, head: LMHead) -> Losses:
         context = self.context
         hf_model = self.model.hf_model
         target_indices = context.to_device(batch.target_indices)  # (targets,)
         targets = context.to_device(batch.targets)  # (targets,)
-        hidden = self._hidden(batch)
+        hidden, balance = self._hidden(batch)
         if context.dims.tp > 1:
             # Each rank scores a share of the targets, and so finds only a share of this gradient, and of the head's.
             hidden = all_reduce_grad(hidden, context.tp_group)
@@ -66,28 +89,38 @@ class NextTokenObjective:
             with self.stopwatch.timing(tokens=len(hidden)):
                 return chunked_cross_entropy(hidden, weight, own_targets, head, self.loss_kernels)
 
-        return with_head_weight(hf_model.get_output_embeddings(), hidden, loss)
+        return Losses(*with_head_weight(hf_model.get_output_embeddings(), hidden, loss), balance)
 
-    def _loss_of_own_logits(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    def _loss_of_own_logits(self, batch: MicroBatch) -> Losses:
         """Every tensor-parallel rank differentiates the loss of all targets, so no gradient needs summing."""
         target_indices = self.context.to_device(batch.target_indices)  # (targets,)
         targets = self.context.to_device(batch.targets)  # (targets,)
-        logits = self._logits(batch)[target_indices]  # (targets, vocab)
+        logits, balance = self._logits(batch)
+        logits = logits[target_indices]  # (targets, vocab)
         losses = nn.functional.cross_entropy(logits.float(), targets, reduction="none")  # (targets,)
-        return losses.sum(), tp_share(losses.detach(), self.context)
+        return Losses(losses.sum(), tp_share(losses.detach(), self.context), balance)
 
-    def _hidden(self, batch: MicroBatch) -> Tensor:
+    def _hidden(self, batch: MicroBatch) -> tuple[Tensor, Balance | None]:
         """(positions, width): what the head gets."""
         hf_model = self.model.hf_model
         if isinstance(batch, PairBatch):
-            return pair_hidden(hf_model, batch, self.collator.isolation, self.context)
-        hidden: Tensor = hf_model.base_model(**self.collator.model_kwargs(batch))[0]
-        return hidden.flatten(0, 1)
+            return pair_hidden(hf_model, batch, self.collator.isolation, self.context), None
+        output, balance = self._forward(hf_model.base_model, batch)
+        return output[0].flatten(0, 1), balance
 
-    def _logits(self, batch: MicroBatch) -> Tensor:
+    def _logits(self, batch: MicroBatch) -> tuple[Tensor, Balance | None]:
         """(positions, vocab)."""
         hf_model = self.model.hf_model
         if isinstance(batch, PairBatch):
-            return pair_logits(hf_model, batch, self.collator.isolation, self.context)
-        logits: Tensor = hf_model(**self.collator.model_kwargs(batch)).logits
-        return logits.flatten(0, 1)
+            return pair_logits(hf_model, batch, self.collator.isolation, self.context), None
+        output, balance = self._forward(hf_model, batch)
+        return output.logits.flatten(0, 1), balance
+
+    def _forward(self, module: nn.Module, batch: MicroBatch) -> tuple[ModelOutput, Balance | None]:
+        kwargs, routing = self.collator.model_kwargs(batch), self.traits.routing
+        if not (routing and torch.is_grad_enabled()):
+            return module(**kwargs), None
+        output = module(**kwargs, output_router_logits=True)
+        assert batch.row_bounds is not None
+        with torch.set_grad_enabled(bool(routing.coefficient)):
+            return output, balance_of(output.router_logits, self.context.to_device(batch.row_bounds), routing)

@@ -167,11 +167,12 @@ class Trainer:
         accumulator = Accumulator(context, self.dataloader.mixture.tasks)
         self.optimizer.zero_grad()
 
-        # The loss is the mean over the targets of all ranks and micro-batches.
+        # The loss is the mean over the targets of all ranks and micro-batches, and the routers' over their tokens.
         own_targets = sum(len(tp_share(batch.targets, context)) for batch in batches)
-        targets = context.all_reduce(context.counts_to_device([own_targets]))[0]
+        own_tokens = sum(batch.tokens for batch in batches) if context.tp_rank == 0 else 0
+        counts = context.all_reduce(context.counts_to_device([own_targets, own_tokens]))
         # FSDP averages gradients over the data-parallel ranks, which the first factor undoes.
-        loss_weight = (context.dims.dp * loss_scale / targets.clamp(min=1)).float()
+        per_target, per_token = (context.dims.dp * loss_scale / counts.clamp(min=1)).float()
 
         for index, batch in enumerate(batches):
             is_last = index == len(batches) - 1
@@ -179,9 +180,9 @@ class Trainer:
                 self.model.set_gradient_sync(is_last)
             # Dropout depends on the place in the data alone, so a resume needs no generator's state.
             seed_generators(context.device, self.seed, self.state.rows, context.dp_rank, index)
-            loss, token_losses = self.objective(batch)
-            loss.backward(loss_weight)
-            accumulator.add(batch, token_losses)
+            losses = self.objective(batch)
+            self.objective.backward(losses, per_target, per_token)
+            accumulator.add(batch, losses.by_target, losses.balance)
             if not is_last:
                 progress.report(phase=progress.current_phase())
         self.model.reshard()

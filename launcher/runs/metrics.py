@@ -38,6 +38,12 @@ class StepMetrics(RecordLine):
     loss_scale: float
     mfu: float
     memory_gib: float
+    aux_loss: float | None = None
+    """Of a mixture of experts, as the next is."""
+    expert_load: float | None = None
+
+    def to_json(self) -> JsonObject:
+        return self.model_dump(exclude_none=True)
 
 
 class EvalMetrics(RecordLine):

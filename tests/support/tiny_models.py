@@ -70,6 +70,9 @@ SWITCHED_ON = {
     "log_scaling_n_floor": WINDOW,
 }
 
+# Chance; and the routers' loss, which transformers leaves out unless it is asked.
+SWITCHED_OFF = ("drop", "jitter", "aux_loss_coef")
+
 # What the rules above get wrong, by model_type.
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
 SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -82,7 +85,7 @@ SPECIAL = {
     },
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
-        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48, "moe_loss_weight": 0.0},
     },
     "deepseek_v2": EXPERTS,
     "dory": {"n_recurrent_loops": 2},
@@ -178,7 +181,7 @@ def _shrunk(config_class, default=None, **changes):
             values[name] = _shrunk(type(value), value).to_dict()
         elif name in SIZES and type(value) is int:
             values[name] = SIZES[name]
-        elif type(value) is float and ("drop" in name or "jitter" in name):
+        elif type(value) is float and any(word in name for word in SWITCHED_OFF):
             values[name] = 0.0
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             values[name] = _special_token(name)

@@ -1,10 +1,12 @@
 """Giving a model its weights and spreading it over the ranks, one block at a time."""
 
+import functools
 import zlib
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
 from launcher import progress
@@ -124,7 +126,18 @@ def _apply_fsdp(
     fully_shard(
         module,
         mesh=context.dp_mesh,
+        shard_placement_fn=functools.partial(_unpadded_placement, shards=context.dims.dp_shard),
         reshard_after_forward=not stays_gathered,
         mp_policy=MixedPrecisionPolicy(DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(pin_memory=context.on_gpu) if offload else OffloadPolicy(),
     )
+
+
+def _unpadded_placement(parameter: nn.Parameter, shards: int) -> Shard | None:
+    """A layer's experts are one tensor, (experts, out, in). Cut by expert, 8 of them would be padded to 64 on 64 ranks.
+
+    None is FSDP's own choice: the first dimension, which alone it can pad.
+    """
+    if parameter.ndim != 3 or isinstance(parameter, DTensor):
+        return None
+    return next((Shard(dim) for dim, size in enumerate(parameter.shape) if size % shards == 0), None)

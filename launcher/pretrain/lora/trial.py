@@ -36,7 +36,7 @@ def try_lora(objective: NextTokenObjective, lora: Lora, rows: Mixture, tokenizer
         for name in lora.adapter.adapted:
             layer = model.hf_model.get_submodule(name)
             hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: called.add(name)))
-        _, losses = objective(batch)
+        losses = objective(batch).by_target
     model.root.train()
     model.reshard()
 

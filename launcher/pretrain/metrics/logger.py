@@ -188,6 +188,8 @@ class MetricsLogger:
             loss_scale=report.loss_scale,
             mfu=self._mfu_meter.mfu(report.totals, report.seconds),
             memory_gib=self.memory.used_bytes() / GIB,
+            aux_loss=report.totals.aux_loss,
+            expert_load=report.totals.expert_load,
         )
         self._write(self._metrics_log, line.to_line())
         if self._tensorboard:
@@ -203,6 +205,8 @@ class MetricsLogger:
         if self._bar.drawn or not is_due:
             return
         text = f"{summary}  lr {line.lr:.2e}  grad_norm {line.grad_norm:.3f}  mfu {line.mfu:.0%}"
+        if line.aux_loss is not None:
+            text += f"  aux_loss {line.aux_loss:.3f}  expert_load {line.expert_load:.2f}"
         if total:
             text += f"  {duration(max(0, total - line.step) * line.seconds)} left"
         logger.log(ROUTINE, text)

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from launcher.hardware.gpu_specs import recognise_gpu
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.metrics.totals import Totals
+from launcher.pretrain.model.routing import Routing
 from launcher.pretrain.model.structure import layer_values
 from launcher.pretrain.speed.timing import machine_timing
 from launcher.sizing.shape import training_flops
@@ -17,7 +18,7 @@ from launcher.sizing.shape import training_flops
 @dataclass(frozen=True)
 class MfuMeter:
     matrix_parameters: int
-    """Those that every token is multiplied by. A frozen one counts two thirds, since it gets no gradient."""
+    """Those that a token is multiplied by. A frozen one counts two thirds, since it gets no gradient."""
     attention_width: int
     """heads x head_dim, summed over the layers."""
     peak_flops: float
@@ -29,7 +30,7 @@ class MfuMeter:
     def of(cls, model: PreTrainedModel, context: DistributedContext, cache_dir: str) -> "MfuMeter":
         decoder = [model.get_decoder(), model.get_output_embeddings()] if model.config.is_encoder_decoder else []
         return cls(
-            _matrix_parameters(model),
+            _matrix_parameters(model, Routing.of(model.config)),
             _attention_width(model.config),
             context.world_size * peak_flops(context.device, cache_dir),
             sum(map(_matrix_parameters, decoder)),
@@ -46,11 +47,18 @@ class MfuMeter:
         return flops / seconds / self.peak_flops
 
 
-def _matrix_parameters(model: nn.Module) -> int:
+def _matrix_parameters(model: nn.Module, routing: Routing | None = None) -> int:
     """Without the embeddings, which are only looked up. One that is also the head counts as that."""
     others = (module for module in model.modules() if not isinstance(module, nn.Embedding))
     matrices = {matrix for module in others for matrix in module.parameters(recurse=False) if matrix.ndim > 1}
-    return sum(matrix.numel() * (3 if matrix.requires_grad else 2) for matrix in matrices) // 3
+    total = 0.0
+    for name, matrix in model.named_parameters():
+        if matrix in matrices:
+            share = 1.0 if matrix.requires_grad else 2 / 3
+            if routing and (".experts." in name or (matrix.ndim == 3 and len(matrix) == routing.experts)):
+                share *= routing.top_k / routing.experts
+            total += share * matrix.numel()
+    return round(total)
 
 
 def _attention_width(config: PreTrainedConfig) -> int:

@@ -16,6 +16,8 @@ class TensorBoardWriter(EventFile):
             "Memory/gib": line.memory_gib,
             **{f"Loss/train/{task}": loss for task, loss in loss_by_task.items()},
         }
+        if line.aux_loss is not None and line.expert_load is not None:
+            scalars |= {"Experts/aux_loss": line.aux_loss, "Experts/load": line.expert_load}
         self.write(line.step, scalars)
 
     def write_evaluation(self, line: EvalMetrics, loss_by_task: dict[str, float]) -> None:

@@ -12,6 +12,7 @@ from launcher.data.cache.blocks import CacheError
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.tensor_parallel import tp_share
 from launcher.pretrain.model.inputs import MicroBatch
+from launcher.pretrain.model.routing import Balance
 
 LARGEST_EXPONENT = 700
 """math.exp overflows a little above it."""
@@ -31,6 +32,10 @@ class Totals:
     """Of the gradients as the backward passes left them: scaled, and not clipped."""
     stop_requested: bool
     """Whether any rank was asked to stop."""
+    aux_loss: float | None = None
+    """The routers', without its coefficient: the mean over all tokens."""
+    expert_load: float | None = None
+    """The tokens of the busiest expert of any layer, as a multiple of an even share."""
 
     @property
     def targets(self) -> int:
@@ -59,7 +64,7 @@ class PendingTotals:
     context: DistributedContext
     tasks: list[str]
     vector: Tensor
-    """(2 * tasks + 5,), in the order in which `wait` takes it apart."""
+    """(2 * tasks + 5,), or 2 more for a mixture of experts; in the order in which `wait` takes it apart."""
     read_vector: Callable[[], list[float]]
     """It does not wait for the optimizer, so the host prepares the next step meanwhile."""
     own_error: CacheError | None
@@ -75,17 +80,21 @@ class PendingTotals:
 
     def wait(self) -> Totals:
         """Raises CacheError on all ranks if any could not read its rows."""
-        *by_task, tokens, attention_pairs, stop_votes, errors, squared_grad_norm = self.read_vector()
+        *sums, tokens, attention_pairs, stop_votes, errors, squared_grad_norm = self.read_vector()
         if errors:
             raise next(error for error in self.context.all_gather(self.own_error) if error)
+        tasks = len(self.tasks)
+        routers = sums[2 * tasks :]
         return Totals(
             tasks=self.tasks,
-            task_losses=by_task[: len(self.tasks)],
-            task_targets=by_task[len(self.tasks) :],
+            task_losses=sums[:tasks],
+            task_targets=sums[tasks : 2 * tasks],
             tokens=int(tokens),
             attention_pairs=int(attention_pairs),
             squared_grad_norm=squared_grad_norm,
             stop_requested=stop_votes > 0,
+            aux_loss=routers[0] / max(1, tokens) if routers else None,
+            expert_load=routers[1] if routers else None,
         )
 
 
@@ -99,14 +108,17 @@ class Accumulator:
         self._tokens = 0
         self._attention_pairs = 0
         self._error: CacheError | None = None
+        self._balances: list[Balance] = []
 
-    def add(self, batch: MicroBatch, losses: Tensor) -> None:
+    def add(self, batch: MicroBatch, losses: Tensor, balance: Balance | None = None) -> None:
         """`losses` are those of this rank's share of the batch's targets."""
         target_tasks = tp_share(self.context.to_device(batch.target_tasks), self.context)  # (targets,)
         task_numbers = torch.arange(len(self.tasks), device=target_tasks.device)
         is_of_task = target_tasks == task_numbers.unsqueeze(1)  # (tasks, targets)
         self._by_task += torch.stack([(is_of_task * losses.double()).sum(1), is_of_task.sum(1)])
         self._error = self._error or batch.error
+        if balance:
+            self._balances.append(Balance(balance.loss.detach(), balance.assignments))
         if self.context.tp_rank == 0:  # The others see the same rows.
             self._tokens += batch.tokens
             self._attention_pairs += batch.attention_pairs
@@ -117,6 +129,19 @@ class Accumulator:
             squared_grad_norm = self._by_task.new_zeros(())
         votes = [progress.stop_requested(), self._error is not None]
         counts = self.context.counts_to_device([self._tokens, self._attention_pairs, *votes])
-        vector = torch.cat([self._by_task.flatten(), counts, squared_grad_norm.reshape(1)])
-        self.context.all_reduce(vector)
+        others = torch.cat([counts, squared_grad_norm.reshape(1)])
+        if self._balances:
+            vector = self._all_reduce_with_routers(others)
+        else:
+            vector = self.context.all_reduce(torch.cat([self._by_task.flatten(), others]))
         return PendingTotals(self.context, self.tasks, vector, self.context.to_host(vector), self._error)
+
+    def _all_reduce_with_routers(self, others: Tensor) -> Tensor:
+        """Every expert's count crosses the ranks, but only the busiest's goes to the host."""
+        loss, assignments = (
+            torch.stack(parts).double().sum(0) / self.context.dims.tp for parts in zip(*self._balances, strict=True)
+        )
+        parts = [self._by_task.flatten(), loss.reshape(1), assignments.flatten(), others]
+        by_task, loss, counts, others = self.context.all_reduce(torch.cat(parts)).split(list(map(len, parts)))
+        busiest = counts.max() / counts.mean().clamp(min=torch.finfo(counts.dtype).tiny)
+        return torch.cat([by_task, loss, busiest.reshape(1), others])

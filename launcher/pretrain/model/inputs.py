@@ -41,6 +41,8 @@ class MicroBatch:
     """Without padding."""
     attention_pairs: int
     """The sum of the squares of the documents' lengths."""
+    row_bounds: Tensor | None = None
+    """(rows, 2): where each row's real tokens start and stop among the flattened positions."""
     error: CacheError | None = None
     """Why it is only padding, where it should have had rows."""
 
@@ -61,10 +63,10 @@ class Collator:
         rows, length = self._padded_shape(batch)
         # Where each real token goes among the flattened positions.
         if self.isolation is Isolation.VARLEN:
-            indices = np.arange(tokens)
+            row_starts = np.cumsum(row_lengths) - row_lengths
         else:
             row_starts = np.arange(len(row_lengths)) * length
-            indices = np.repeat(row_starts, row_lengths) + positions_within(row_lengths)
+        indices = np.repeat(row_starts, row_lengths) + positions_within(row_lengths)
 
         # A padding token's embedding is all zeros, and where a model divides by its length, every gradient turns NaN.
         input_ids = np.full(rows * length, batch.inputs[0] if tokens else FIRST_ORDINARY_ID, np.int64)
@@ -82,6 +84,7 @@ class Collator:
             target_tasks=self._host_tensor(token_tasks[has_target]),
             tokens=tokens,
             attention_pairs=sum(size * size for size in batch.document_lengths),
+            row_bounds=self._host_tensor(np.stack([row_starts, row_starts + row_lengths], 1)),
         )
 
     def model_kwargs(self, batch: MicroBatch) -> dict[str, Tensor | Documents | bool]:

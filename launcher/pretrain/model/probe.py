@@ -1,6 +1,7 @@
 """Finding out, by trying, how a model can be trained. Packed documents leak silently in some."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Iterator
 
@@ -20,6 +21,7 @@ from launcher.pretrain.model.inputs import FIRST_ORDINARY_ID, Collator
 from launcher.pretrain.model.loss import LMHead
 from launcher.pretrain.model.packing import RECORDING_ATTENTION, AttentionCalls, packing_candidates
 from launcher.pretrain.model.probe_pairs import probe_encoder_decoder
+from launcher.pretrain.model.routing import Routing, are_router_logits
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 
 DOCUMENT_LENGTH = 8
@@ -44,6 +46,7 @@ def probe(model: ParallelModel, max_length: int, in_fp32: bool) -> ModelTraits:
     if not is_causal:
         raise InputError(f"This {model_type} model sees later tokens, so it is no causal model.", OTHER_MODELS)
     lm_head = trials.matching_lm_head()
+    routing = trials.routing(through_base_model=lm_head is not None)
     candidates = packing_candidates(model.hf_model, max_length)
     isolation = Isolation.UNPACKED
     if candidates and trials.counts_positions_from_zero():
@@ -53,7 +56,7 @@ def probe(model: ParallelModel, max_length: int, in_fp32: bool) -> ModelTraits:
     model.root.train()
     model.reshard()
     calls = tuple(trials.attention_calls.calls) if isolation is Isolation.VARLEN else ()
-    return ModelTraits(isolation=isolation, lm_head=lm_head, own_attention=trials.own_attention, attention_calls=calls)
+    return ModelTraits(isolation, lm_head, trials.own_attention, attention_calls=calls, routing=routing)
 
 
 @contextlib.contextmanager
@@ -134,6 +137,22 @@ class _Trials:
 
         own, ours = self.model.run(both_logits)
         return head if ours is not None and agree(own, ours, self.tolerances.other_head, self.model.context) else None
+
+    def routing(self, through_base_model: bool) -> Routing | None:
+        """Its config's, if the model gives its routers' logits when it is called as training calls it."""
+        hf_model = self.model.hf_model
+        routing = Routing.of(hf_model.config)
+        called = hf_model.base_model if through_base_model else hf_model
+        parameters = inspect.signature(called.forward).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if not routing or not (takes_any or "output_router_logits" in parameters):
+            return None
+        collator = Collator(self.model.context, Isolation.UNPACKED, self.max_length)
+        kwargs = collator.model_kwargs(collator.collate(Batch.of([(0, [self.second])])))
+        recorded = self.model.run(lambda: getattr(called(**kwargs, output_router_logits=True), "router_logits", None))
+        return (
+            routing if all(self.model.context.all_gather(are_router_logits(recorded, self.length, routing))) else None
+        )
 
     def _suits_varlen(self) -> bool:
         self.attention_calls.listen()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from launcher.pretrain.model.attention import VARLEN_ATTENTION, AttentionCall
 from launcher.pretrain.model.loss import LMHead
+from launcher.pretrain.model.routing import Routing
 
 
 class Isolation(enum.Enum):
@@ -29,6 +30,8 @@ class ModelTraits:
     """The implementation of transformers' that suits the model."""
     attention_calls: tuple[AttentionCall, ...] = ()
     """Under Isolation.VARLEN, each kind that the model makes in training."""
+    routing: Routing | None = None
+    """Of a mixture of experts that gives its routers' logits."""
 
     @property
     def attention(self) -> str:

@@ -26,7 +26,7 @@ FAMILIES = {
     ),
     "cohere": (LLAMA | {"eos_token_id": 2}, True, True),
     "phi": (LLAMA, True, False),
-    "mixtral": (LLAMA | {"num_local_experts": 3}, True, True),
+    "mixtral": (LLAMA | {"num_local_experts": 3, "router_aux_loss_coef": 0.0}, True, True),
     "gpt2": (SMALL | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, True, True),
     "bloom": (SMALL, False, True),
     "lfm2": (LLAMA | {"layer_types": ["conv", "full_attention"]}, False, True),
@@ -34,7 +34,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_hugging_face_families_match_their_own_loss_and_gradient(family, capsys):
+def test_hugging_face_families_match_their_own_loss_and_gradient(family):
     sizes, packs, chunks = FAMILIES[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes), attn_implementation="eager")
@@ -44,7 +44,7 @@ def test_hugging_face_families_match_their_own_loss_and_gradient(family, capsys)
     assert run.objective.traits.isolation is (Isolation.VARLEN if packs else Isolation.UNPACKED)
     assert (run.objective.traits.lm_head is not None) == chunks
     assert (len(batch.document_lengths) > len(batch.row_lengths)) == packs
-    assert ("router_aux_loss_coef is not applied" in capsys.readouterr().err) == (family == "mixtral")
+    assert (run.objective.traits.routing is not None) == (family == "mixtral")
     loss = reference.loss_by_document(batch, lambda ids: model(ids[None]).logits[0])
     loss.backward()
     run.train()

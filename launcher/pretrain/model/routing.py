@@ -1,0 +1,76 @@
+"""A mixture of experts' routers, and the auxiliary loss that keeps the experts' loads even."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+# Each as transformers' configs name it.
+COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_top_k", "moe_topk", "top_k_experts")
+COEFFICIENT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    top_k: int
+    """How many of them each token is sent to."""
+    coefficient: float
+    """Of the auxiliary loss."""
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "Routing | None":
+        """None for a dense model, and for one whose layers differ in these."""
+        text = config.get_text_config()
+        stated = vars(text) | vars(getattr(text, "ffn_config", text))  # DBRX has them there.
+        if stated.get("is_moe") is False:  # A dense Doge still names its experts.
+            return None
+        experts, top_k, coefficient = (
+            next(filter(None, map(stated.get, keys)), 0) for keys in (COUNT_KEYS, TOP_K_KEYS, COEFFICIENT_KEYS)
+        )
+        if not (isinstance(experts, int) and isinstance(top_k, int) and experts > 1 and top_k):
+            return None
+        return cls(experts, top_k, float(coefficient))
+
+
+class Balance(NamedTuple):
+    loss: Tensor
+    """The sum over rows of each row's auxiliary loss times its tokens, without the coefficient."""
+    assignments: Tensor
+    """(layers, experts): how many tokens each expert got."""
+
+
+def are_router_logits(recorded: Sequence[Tensor] | None, positions: int, routing: Routing) -> bool:
+    """Some routers have given their probabilities under that name, and others give no score for each expert."""
+    if not recorded or any(
+        layer is None or layer.shape[-1] != routing.experts or layer.numel() != positions * routing.experts
+        for layer in recorded
+    ):
+        return False
+    scores = torch.stack([layer.float().reshape(positions, -1) for layer in recorded])
+    return not bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 0.02).all())
+
+
+def balance_of(router_logits: Sequence[Tensor], row_bounds: Tensor, routing: Routing) -> Balance:
+    """The Switch Transformer's loss, for each row and layer alone, and then the mean of the layers.
+
+    `router_logits` are (positions, experts) for each layer, and `row_bounds` (rows, 2): where each row's real tokens
+    start and stop. The loss is not linear in the tokens, so over a micro-batch it would depend on how a step is split.
+    It is `top_k` where the loads are even, as in transformers, for which the models' coefficients are meant.
+    """
+    starts, stops = row_bounds.unsqueeze(2).unbind(1)  # Each (rows, 1).
+    positions = torch.arange(router_logits[0].numel() // routing.experts, device=row_bounds.device)
+    is_of_row = ((starts <= positions) & (positions < stops)).float()  # (rows, positions)
+    losses, assignments = [], []
+    for layer in router_logits:
+        logits = layer.float().reshape(-1, routing.experts)
+        is_chosen = torch.zeros_like(logits).scatter_(1, logits.detach().topk(routing.top_k).indices, 1.0)
+        counts = is_of_row @ is_chosen  # (rows, experts)
+        mean_probabilities = is_of_row @ logits.softmax(1) / (stops - starts).clamp(min=1)  # (rows, experts)
+        losses.append(routing.experts * (counts * mean_probabilities).sum())
+        assignments.append(counts.sum(0))
+    return Balance(torch.stack(losses).mean(), torch.stack(assignments))
