@@ -41,7 +41,7 @@ from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
 from launcher.pretrain.model.positions import extend_positions, with_fitting_default
 from launcher.pretrain.model.probe import probe
-from launcher.pretrain.model.routing import Routing
+from launcher.pretrain.model.routing import Routing, aux_loss_coefficient
 from launcher.pretrain.model.structure import count_parameters
 from launcher.pretrain.model.traits import Isolation
 from launcher.pretrain.optim.base import Optimizer
@@ -259,13 +259,12 @@ def _build_model(
 
 
 def _describe_routing(hf_model: PreTrainedModel, routing: Routing | None) -> None:
-    stated = Routing.of(hf_model.config)
     if routing and routing.coefficient:
         logger.info(f"Experts: {routing.top_k} of {routing.experts}; aux_loss counts {routing.coefficient:g} times")
-    elif stated and stated.coefficient:
-        logger.warning("this model gives no routers' logits, so its config's auxiliary loss is not applied.")
-    elif stated:
-        logger.warning("the config has no router_aux_loss_coef, so nothing keeps the experts' loads even.")
+    elif aux_loss_coefficient(hf_model.config):
+        logger.warning("the config's auxiliary loss is not applied, since this model's routers cannot be read here.")
+    elif Routing.of(hf_model.config):
+        logger.warning("the config has no router_aux_loss_coef, so no loss is added to keep the experts' loads even.")
 
 
 def _peak_lr(launch: _Launch, data: RunData) -> float:

@@ -25,16 +25,25 @@ class Routing:
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Routing | None":
         """None for a dense model, and for one whose layers differ in these."""
-        text = config.get_text_config()
-        stated = vars(text) | vars(getattr(text, "ffn_config", text))  # DBRX has them there.
-        if stated.get("is_moe") is False:  # A dense Doge still names its experts.
-            return None
-        experts, top_k, coefficient = (
-            next(filter(None, map(stated.get, keys)), 0) for keys in (COUNT_KEYS, TOP_K_KEYS, COEFFICIENT_KEYS)
-        )
+        experts, top_k = _stated(config, COUNT_KEYS), _stated(config, TOP_K_KEYS)
         if not (isinstance(experts, int) and isinstance(top_k, int) and experts > 1 and top_k):
             return None
-        return cls(experts, top_k, float(coefficient))
+        return cls(experts, top_k, aux_loss_coefficient(config))
+
+
+def aux_loss_coefficient(config: PreTrainedConfig) -> float:
+    """0 for a dense model, whose config may have one all the same."""
+    coefficient = _stated(config, COEFFICIENT_KEYS)
+    return float(coefficient) if isinstance(coefficient, int | float) and _stated(config, COUNT_KEYS) else 0.0
+
+
+def _stated(config: PreTrainedConfig, keys: tuple[str, ...]) -> object:
+    """The value of the first of `keys` that is set."""
+    text = config.get_text_config()
+    values = vars(text) | vars(getattr(text, "ffn_config", text))  # DBRX has them there.
+    if values.get("is_moe") is False:  # A dense Doge still names its experts.
+        return None
+    return next(filter(None, map(values.get, keys)), None)
 
 
 class Balance(NamedTuple):

@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from transformers import AutoConfig
 
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.pretrain.build import build_trainer
-from launcher.pretrain.model.routing import COEFFICIENT_KEYS, Routing, are_router_logits
+from launcher.pretrain.model.routing import COEFFICIENT_KEYS, Routing, are_router_logits, aux_loss_coefficient
 from tests.pretrain.helpers import export, plain_loss, stop_after
 from tests.pretrain.model.comparison import assert_same_tensors, first_step, gradients, plain_model, tensors_in
 from tests.pretrain.ranks import on_ranks, output_of, train_on_ranks
@@ -73,7 +74,7 @@ def test_it_evens_the_loads_and_a_resume_is_exact(monkeypatch, capfd):
     flags = BASE | {"train_iters": 12}
     save_mixture(0.0)
     train("without", **flags, save=False)
-    assert "nothing keeps the experts' loads even" in capfd.readouterr().err
+    assert "no loss is added to keep the experts' loads even" in capfd.readouterr().err
     save_mixture()
     unbroken = train("unbroken", **flags)
     assert losses("unbroken", "aux_loss")[-1] < losses("without", "aux_loss")[-1]
@@ -128,8 +129,9 @@ def test_ranks_hold_equal_shares_of_the_experts_and_train_as_one_does(ranks, fla
         assert losses("run", key) == pytest.approx(losses("one", key), rel=1e-3)
     torch.testing.assert_close(tensors_in(paths().final), tensors_in(paths("one").final), atol=1e-3, rtol=0)
     assert_same_tensors(paths().final, export())
-    longer = shared | flags | {"batch_size": 8, "train_iters": 5}
-    assert train(**longer) == pytest.approx(train("one", **longer), rel=1e-3)
+    # Each goes on in the other's layout.
+    longer = shared | flags | {"train_iters": 6}
+    assert train(**longer | {"batch_size": 8}) == pytest.approx(train_on_ranks(ranks, "one", **longer), rel=1e-3)
 
 
 @pytest.mark.slow
@@ -171,3 +173,12 @@ def test_a_coefficient_that_cannot_be_applied_gets_a_warning(monkeypatch, capfd)
     monkeypatch.setattr("launcher.pretrain.model.probe.are_router_logits", lambda *_: False)
     train(**BASE, train_iters=1, save=False)
     assert ("auxiliary loss is not applied" in capfd.readouterr().err, losses(key="aux_loss")) == (True, [None])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "coefficient"),
+    [("switch_transformers", {}, 0.001), ("doge", {}, 0), ("granitemoehybrid", {"num_local_experts": 0}, 0)],
+)
+def test_only_a_model_with_experts_has_a_coefficient_to_warn_of(model_type, changes, coefficient):
+    config = AutoConfig.for_model(model_type, **changes)
+    assert (Routing.of(config), aux_loss_coefficient(config)) == (None, coefficient)
