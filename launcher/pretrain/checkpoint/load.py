@@ -93,6 +93,7 @@ class _Reader(dcp.FileSystemReader):
         return self._metadata
 
     def weights(self) -> dict[str, Tensor]:
+        """The shapes and types of its weights, as tensors on the meta device, by their names in the model."""
         entries = _reading(self, self.read_metadata).state_dict_metadata
         return {
             key.removeprefix(WEIGHT_PREFIX): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
@@ -121,11 +122,6 @@ def _reading(reader: _Reader, read: Callable[[], T]) -> T:
             raise OSError(first_line(causes[0])) from None
 
     return retrying(once, f"read {reader.path}")
-
-
-def stored_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The shapes and types of its weights, as tensors on the meta device, by their names in the model."""
-    return _Reader(checkpoint).weights()
 
 
 def lazy_weights(checkpoint: Checkpoint) -> LazyWeights:

@@ -125,13 +125,8 @@ class DistributedContext:
 
     def run_on_all(self, work: Callable[[], T], group: ProcessGroup | None = None) -> list[T]:
         """Every rank's result of `work`, on every rank. If one raises a LaunchError, all do."""
-        outcome: T | LaunchError
-        try:
-            outcome = work()
-        except LaunchError as error:
-            outcome = error
         results = []
-        for result in self.all_gather(outcome, group):
+        for result in self.all_gather(_outcome_of(work), group):
             if isinstance(result, LaunchError):
                 raise result
             results.append(result)
@@ -139,12 +134,7 @@ class DistributedContext:
 
     def run_on_main(self, work: Callable[[], T], group: ProcessGroup | None = None) -> T:
         """Rank 0's result of `work`, or its LaunchError, on every rank."""
-        outcome: list[T | LaunchError | None] = [None]
-        if self.is_main:
-            try:
-                outcome = [work()]
-            except LaunchError as error:
-                outcome = [error]
+        outcome = [_outcome_of(work) if self.is_main else None]
         if self.world_size > 1:
             # A gather would pad every rank's part to the size of this one.
             dist.broadcast_object_list(outcome, 0, group or self.control_group)
@@ -152,6 +142,13 @@ class DistributedContext:
         if isinstance(outcome[0], LaunchError):
             raise outcome[0]
         return cast(T, outcome[0])
+
+
+def _outcome_of(work: Callable[[], T]) -> T | LaunchError:
+    try:
+        return work()
+    except LaunchError as error:
+        return error
 
 
 def choose_device() -> torch.device:

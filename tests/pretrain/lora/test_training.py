@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.pretrain.checkpoint.load import stored_weights
+from launcher.pretrain.checkpoint.load import lazy_weights
 from launcher.pretrain.model.structure import stored_tensors
 from launcher.runs.checkpoints import list_checkpoints
 from tests.pretrain.helpers import LLAMA, export, plain_loss, stop_after
@@ -96,7 +96,7 @@ def test_a_resume_is_exact_with_dropout_and_the_checkpoint_holds_the_adapter_alo
     assert_same_tensors(paths().final, paths("unbroken").final)
     assert unbroken != pytest.approx(train("without", **LORA, save=False), abs=1e-4)
     for checkpoint in list_checkpoints(paths().checkpoints):
-        assert all(".lora_" in name for name in stored_weights(checkpoint))
+        assert all(".lora_" in name for name in lazy_weights(checkpoint))
 
 
 def test_frozen_weights_are_held_once_in_the_compute_precision_with_no_gradient():
