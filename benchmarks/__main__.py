@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chats, data, devices, launching, recovery, shakespeare, supervisors, training, tuning
+from benchmarks import chats, data, devices, launching, many_ranks, recovery, shakespeare, supervisors, training, tuning
 from benchmarks.harness import Options, describe_machine
 
 USUAL = {
@@ -21,6 +21,8 @@ USUAL = {
     "dry-run": launching.dry_run,
     "scale": launching.scale,
     "snapshot": launching.snapshot,
+    "ranks": many_ranks.run,
+    "weights": many_ranks.weights,
     "data": data.run,
     "chats": chats.run,
     "chat-turns": chats.time_by_turns,

@@ -42,7 +42,7 @@ def layouts(_options):
     work.write_full_rows()
     common = {"global_batch_size": ranks * work.batch_size, "lr": 1e-4}
     alone = work.ours(**common)[1]
-    for flags in ({}, {"replicas": 2}, {"tp_size": 2}):
+    for flags in ({}, {"replicas": 2}, {"tp_size": 2}, {"cp_size": 2}):
         steps = work.ours(**common, n_gpus=ranks, **flags)[1]
         apart = max(abs(one["loss"] / other["loss"] - 1) for one, other in zip(steps, alone, strict=True))
         verdict = "met" if apart <= 0.01 else "MISSED"

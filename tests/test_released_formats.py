@@ -92,7 +92,7 @@ def test_a_finished_run_stays_finished_and_goes_on_from_its_checkpoint(fm):
 
 def test_a_run_keeps_the_defaults_of_its_release(fm):
     settings = fm("resume", "tuned", "--train_iters=4", "--dry-run", "--json").json["settings"]
-    assert (settings["use_checkpoint"]["value"], settings["compile"]["value"]) == (True, False)
+    assert [settings[key]["value"] for key in ("use_checkpoint", "compile", "replicas")] == [True, False, 1]
 
 
 def test_a_sweep_goes_on_with_the_runs_that_it_had(fm):

@@ -48,7 +48,7 @@ SMALL_RUN = {
     "save_timeout": 30,  # A rank may be frozen in the midst of a save.
 }
 # Of the user's training settings, those that change what a fault meets.
-LAYOUT_KEYS = ("tp_size", "replicas", "async_save", "precision", "offload", "seed", "hang_timeout")
+LAYOUT_KEYS = ("tp_size", "cp_size", "replicas", "async_save", "precision", "offload", "seed", "hang_timeout")
 
 
 class DrillReport(Record):

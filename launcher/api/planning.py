@@ -8,7 +8,7 @@ from dataclasses import replace
 from launcher.config.layers import Flags, resolve
 from launcher.config.locate import MODEL, is_hub_name, missing_config
 from launcher.config.model import ModelSpec, load_model_spec
-from launcher.config.parallel import ParallelDims, batch_layout, check_tensor_parallel
+from launcher.config.parallel import ParallelDims, batch_layout
 from launcher.config.settings import Settings
 from launcher.errors import InputError, LaunchError, raise_all
 from launcher.hardware.gpu_specs import GpuSpec, named_gpu, recognise_gpu
@@ -20,7 +20,12 @@ from launcher.launch.warnings import likely_slips
 from launcher.runs.record import Code, DryRun
 from launcher.schedulers.base import Scheduler
 from launcher.schedulers.registry import scheduler_named
-from launcher.sizing.compatibility import check_float8_layers, check_kind_of_model, check_speed_settings
+from launcher.sizing.compatibility import (
+    check_can_split,
+    check_float8_layers,
+    check_kind_of_model,
+    check_speed_settings,
+)
 from launcher.sizing.encoder_decoder import BART_FAMILIES, T5_FAMILIES
 from launcher.sizing.fit import workload_of
 from launcher.sizing.forecast import Assumptions, Forecast, forecast
@@ -99,7 +104,7 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
     plan = plan_for_advice(requested)
     gpu = named_gpu(gpu_name) if gpu_name else _detected_gpu(plan.topology.devices.gpus)
     job, model = plan.job, model_of(plan)
-    check_tensor_parallel(model.text_config, job.parallel.tp_size)
+    check_can_split(job, model, plan.topology.world_size)
     dims = ParallelDims.of(job.parallel, plan.topology.world_size)
     check_kind_of_model(job, model.config, model.is_encoder_decoder, dims.world_size)
     work = workload_of(model, job, dims, batch_layout(job.batch, dims), gpu)

@@ -56,9 +56,17 @@ def preview_model(plan: LaunchPlan, is_watched: bool = False) -> None:
     else:
         is_second_point = job.model.pretrained_model not in ("", start.weights)  # Which may be FM9G's adapter.
         has_adapter = bool(local_file(start.weights, ADAPTER_CONFIG_NAME) or (job.lora.lora_r and is_second_point))
-    has_unknown_layers = job.lora.lora_r and not known_shape(load_model_spec(job.model.config_path), job.batch)
+    is_split = max(job.parallel.tp_size, job.parallel.cp_size, job.parallel.ep_size) > 1
+    has_unknown_layers = (job.lora.lora_r or is_split) and not known_shape(
+        load_model_spec(job.model.config_path), job.batch
+    )
     if has_adapter or (has_unknown_layers and _is_worth_a_look(plan, is_watched)):
-        request = ModelPreviewRequest(settings=job.to_values(), checkpoints=job.paths.save, has_adapter=has_adapter)
+        request = ModelPreviewRequest(
+            settings=job.to_values(),
+            checkpoints=job.paths.save,
+            has_adapter=has_adapter,
+            world_size=plan.topology.world_size,
+        )
         _tell(_ask("launcher.pretrain.preview", request, "The model"), is_watched)
 
 

@@ -50,8 +50,10 @@ def _verdict(forecast: Forecast) -> str:
         verdict = "fits, narrowly"
     else:
         verdict = "fits"
-    trained = f" ({forecast.trained_parameters:,} trained)" * (forecast.trained_parameters != forecast.parameters)
-    return f"{forecast.parameters:,} parameters{trained} in {forecast.precision} on {gpu.count} x {gpu.name}: {verdict}"
+    counts = {"active": forecast.active_parameters, "trained": forecast.trained_parameters}
+    fewer = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count != forecast.parameters)
+    parameters = f"{forecast.parameters:,} parameters" + (f" ({fewer})" if fewer else "")
+    return f"{parameters} in {forecast.precision} on {gpu.count} x {gpu.name}: {verdict}"
 
 
 def _memory(forecast: Forecast) -> str:
@@ -86,9 +88,14 @@ def _costs(forecast: Forecast) -> list[tuple[str, str]]:
         ("Tokens", f"{forecast.tokens_per_update:,} per step; {in_all}"),
         ("Time", _time(forecast)),
         ("Speed", _speed(forecast)),
-        *([("Fastest", f"{forecast.fastest} (by a rough estimate)")] if forecast.fastest else []),
+        *([("Fastest", _fastest(forecast))] if forecast.fastest else []),
         ("Save every", f"{saving}, if a node fails every {forecast.node_mtbf_days:g} days"),
     ]
+
+
+def _fastest(forecast: Forecast) -> str:
+    gain = f"{forecast.fastest_gain:.2f} times as fast, " if forecast.fastest_gain else ""
+    return f"{forecast.fastest} ({gain}by a rough estimate)"
 
 
 def _speed(forecast: Forecast) -> str:
@@ -101,7 +108,7 @@ def _speed(forecast: Forecast) -> str:
 def _time(forecast: Forecast) -> str:
     if not forecast.tokens_per_s:
         return "unknown without the GPU's name"
-    text = f"{forecast.tokens_per_s:,.0f} tokens/s at {forecast.mfu:.0%} of the peak"
+    text = f"{forecast.tokens_per_s:,.0f} tokens/s, an estimate at {forecast.mfu:.0%} of the peak"
     if forecast.hours:
         text = f"{duration(forecast.hours * 3600)}, {forecast.gpu_hours:,.0f} GPU-hours: {text}"
     return f"{text} (offload is usually far slower)" if forecast.offload else text

@@ -1,66 +1,126 @@
 """The one home of the arithmetic between ranks, micro-batches and the global batch. It needs no torch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.config.training import BatchSettings, ParallelSettings
 from launcher.errors import InputError
 
+MOST_AUTO_SHARDS = 256
+"""In a longer ring, an all-gather's time goes on its hops, and small matrices are mostly padding."""
+USUAL_RANKS_PER_NODE = 8
+
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """How the ranks are divided. Tensor-parallel ranks are neighbours, so that they share a node's fast links."""
+    """How the ranks are divided. Those that talk the most are neighbours, so that they share a node's fast links.
+
+    The first three multiply to the number of ranks. `cp` and `ep` give the same ranks a second role.
+    """
 
     dp_replicate: int = 1
     """Groups of ranks that each hold a whole copy of the model."""
     dp_shard: int = 1
     """Ranks over which FSDP shards a copy."""
     tp: int = 1
-    """Ranks that split each layer, and see the same rows."""
+    """Ranks that split each layer, and see the same tokens."""
+    cp: int = 1
+    """Ranks that split each row's tokens. FSDP treats them as if each had rows of its own."""
+    ep: int = 1
+    """Ranks that split each layer's experts, out of the `model_shards`."""
 
     @classmethod
     def of(cls, parallel: ParallelSettings, world_size: int) -> "ParallelDims":
         """Raises InputError if the settings do not divide `world_size`."""
-        if world_size % parallel.tp_size:
-            raise InputError(
-                f"tp_size {parallel.tp_size} does not divide the {world_size} processes.",
-                "Change --tp_size, or --n_gpus and --nnodes.",
-            )
-        dp = world_size // parallel.tp_size
-        if dp % parallel.replicas:
-            raise InputError(
-                f"replicas {parallel.replicas} does not divide the {dp} data-parallel ranks.", "Change --replicas."
-            )
-        return cls(dp_replicate=parallel.replicas, dp_shard=dp // parallel.replicas, tp=parallel.tp_size)
-
-    @property
-    def dp(self) -> int:
-        """The ranks that each see rows of their own."""
-        return self.dp_replicate * self.dp_shard
+        tp, cp, ep = parallel.tp_size, parallel.cp_size, parallel.ep_size
+        _check_divides("tp_size", tp, world_size, f"the {world_size} processes")
+        ranks = world_size // tp
+        what = f"the {ranks} groups of tp_size {tp}" if tp > 1 else f"the {world_size} processes"
+        _check_divides("cp_size", cp, ranks, what)
+        replicas = _auto_replicas(ranks, tp, ep) if parallel.replicas == "auto" else parallel.replicas
+        _check_divides("replicas", replicas, ranks, what)
+        shards = world_size // replicas
+        _check_divides("ep_size", ep, shards, f"the {shards} processes{' of a replica' * (replicas > 1)}")
+        return cls(dp_replicate=replicas, dp_shard=ranks // replicas, tp=tp, cp=cp, ep=ep)
 
     @property
     def world_size(self) -> int:
-        return self.dp * self.tp
+        return self.dp_replicate * self.model_shards
+
+    @property
+    def ranks_per_row(self) -> int:
+        return self.cp * self.tp
+
+    @property
+    def dp(self) -> int:
+        """The groups of ranks that each see rows of their own."""
+        return self.world_size // self.ranks_per_row
+
+    @property
+    def fsdp_ranks(self) -> int:
+        """Those over which FSDP averages a gradient."""
+        return self.dp_replicate * self.dp_shard
 
     @property
     def model_shards(self) -> int:
-        """The ranks that hold one copy of the blocks between them."""
+        """The ranks that hold one copy of the model between them."""
         return self.dp_shard * self.tp
+
+    @property
+    def ep_shard(self) -> int:
+        """Ranks over which FSDP shards the experts of one rank in `ep`."""
+        return self.model_shards // self.ep
 
     @property
     def mesh_shape(self) -> dict[str, int]:
         """The device mesh's dimensions by name, the outermost first."""
         return {"dp_replicate": self.dp_replicate, "dp_shard": self.dp_shard, "tp": self.tp}
 
+    @property
+    def expert_mesh_shape(self) -> dict[str, int]:
+        """The same ranks, as they hold the experts where `ep` is above 1."""
+        return {"dp_replicate": self.dp_replicate, "dp_shard": self.ep_shard, "ep": self.ep}
+
     def dp_rank(self, rank: int) -> int:
-        return rank // self.tp
+        return rank // self.ranks_per_row
+
+    def cp_rank(self, rank: int) -> int:
+        return rank // self.tp % self.cp
 
     def tp_rank(self, rank: int) -> int:
         return rank % self.tp
 
-    def copies(self, split_by_tp: bool) -> int:
-        """How many ranks hold the same shard of a parameter, and so would count it in a norm."""
-        return self.dp_replicate * (1 if split_by_tp else self.tp)
+    def copy_index(self, rank: int, copies: int) -> int:
+        """Of the `copies` ranks that hold the same shard of a tensor, which one `rank` is."""
+        if copies == self.world_size:
+            return rank
+        within_replica = copies // self.dp_replicate  # 1; or `tp`, for a tensor that it does not split.
+        return rank // self.model_shards * within_replica + rank % within_replica
+
+
+def divisors(number: int) -> list[int]:
+    small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
+    return sorted({*small, *(number // one for one in small)})
+
+
+def listed(sizes: Iterable[int]) -> str:
+    return ", ".join(map(str, sizes))
+
+
+def _check_divides(key: str, size: int, ranks: int, what: str) -> None:
+    if ranks % size:
+        hint = f"These do: {listed(divisors(ranks))}. Change --{key}, or --n_gpus and --nnodes."
+        raise InputError(f"{key} {size} does not divide {what}.", hint)
+
+
+def _auto_replicas(ranks: int, tp: int, ep: int) -> int:
+    """The fewest that keep the rings short and made of whole nodes; or 1, if no number does."""
+    if ranks <= MOST_AUTO_SHARDS:
+        return 1
+    unit = math.lcm(USUAL_RANKS_PER_NODE, ep)
+    shards = [one for one in divisors(ranks) if one <= MOST_AUTO_SHARDS and one * tp % unit == 0]
+    return ranks // max(shards, default=ranks)
 
 
 @dataclass(frozen=True)
@@ -122,15 +182,3 @@ def _split_given_batch(batch: BatchSettings, rows: int, dp: int) -> BatchLayout:
             f"Use a multiple of {rows_at_once}, such as {nearest}, and leave grad_accum out.",
         )
     return BatchLayout(dp, batch.batch_size, grad_accum)
-
-
-def check_tensor_parallel(hf_config: Mapping[str, object], tp_size: int) -> None:
-    """Raises InputError unless the model's heads and feed-forward width can be split evenly."""
-    for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        count = hf_config.get(key)
-        if isinstance(count, int) and count % tp_size:
-            choices = [str(tp) for tp in range(1, 9) if count % tp == 0]
-            raise InputError(
-                f"tp_size {tp_size} does not divide the model's {key}, {count}.",
-                f"Use one that does: {', '.join(choices)}.",
-            )

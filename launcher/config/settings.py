@@ -24,7 +24,9 @@ from launcher.strenum import StrEnum
 JOB_SPECS = specs_of(*JOB_GROUPS)
 TRAIN_SPECS = specs_of(NameSettings) | JOB_SPECS
 SPECS = TRAIN_SPECS | specs_of(EntrySettings, MachineSettings, SchedulerSettings, RecoverySettings)
-EARLIER_DEFAULTS: dict[str, dict[str, SettingValue]] = {"0.1.0": {"use_checkpoint": True, "compile": False}}
+EARLIER_DEFAULTS: dict[str, dict[str, SettingValue]] = {
+    "0.1.0": {"use_checkpoint": True, "compile": False, "replicas": 1}
+}
 """By release, those that have changed since. Its runs and its queued jobs keep them."""
 
 

@@ -193,7 +193,11 @@ class ParallelSettings(TrainerGroup):
     heading = "Parallelism and speed"
 
     tp_size: int = setting(1, "Ranks that split each layer between them.", wrapper_flag="--tp-size", ge=1, le=1024)
-    replicas: int = setting(1, "Groups of ranks that each shard a copy of the model.", ge=1)
+    replicas: Annotated[int, Field(ge=1)] | Literal["auto"] = setting(
+        1,
+        "Groups of ranks that each shard a copy of the model. `auto` makes groups of 256 at most, and is the "
+        "bundled entry point's unless you set it.",
+    )
     offload: bool | Literal["auto"] = setting(
         "auto", "Keep weights and optimizer in host memory. `auto`: only if they would not fit."
     )
@@ -221,6 +225,8 @@ class ParallelSettings(TrainerGroup):
         "auto", "What multiplies fp32 matrices on a CPU. `auto`: the quicker on this machine.", added=True
     )
     float8: bool = setting(False, "Float8 products in the blocks, through torchao.", added=True)
+    cp_size: int = setting(1, "Ranks that split each row's tokens between them.", added=True, ge=1, le=1024)
+    ep_size: int = setting(1, "Ranks that split each layer's experts between them.", added=True, ge=1, le=1024)
 
     @field_validator("use_checkpoint")
     @classmethod

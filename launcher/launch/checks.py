@@ -13,7 +13,7 @@ from launcher.config.locate import is_hub_name
 from launcher.config.lora import choose_layers
 from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.model_folder import check_has_peft
-from launcher.config.parallel import ParallelDims, check_tensor_parallel
+from launcher.config.parallel import ParallelDims
 from launcher.config.positions import positions_of
 from launcher.data.sources.files import check_source
 from launcher.data.tokenizers.locate import choose_tokenizer
@@ -29,15 +29,17 @@ from launcher.launch.topology import Topology
 from launcher.runs.paths import RunPaths
 from launcher.runs.resume import check_same_optimizer, check_same_rows
 from launcher.sizing.compatibility import (
+    check_can_split,
     check_float8_is_installed,
     check_float8_layers,
     check_kind_of_model,
     check_speed_settings,
 )
-from launcher.sizing.fit import fits, known_shape, suggestions, workload_of
+from launcher.sizing.fit import fits, known_shape, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
 from launcher.sizing.memory import estimate_memory
 from launcher.sizing.policy import resolve_precision
+from launcher.sizing.suggestions import suggestions
 from launcher.sizing.workload import Workload
 from launcher.units import size
 
@@ -176,7 +178,7 @@ def _check_positions(model: ModelSpec, max_length: int, findings: Findings) -> N
 def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None:
     job, topology = plan.job, plan.topology
     with findings.collecting(certain=True):
-        check_tensor_parallel(model.text_config, job.parallel.tp_size)
+        check_can_split(job, model, topology.world_size)
     on_gpu = topology.devices.kind != "cpu"
     capabilities = [gpu.capability for gpu in topology.used_gpus if gpu.capability]
     with findings.collecting():

@@ -80,7 +80,7 @@ def _entry_point_defaults(requested: Settings) -> dict[str, SettingValue]:
     if requested.bundled:
         if not requested.entry.pass_settings:
             raise InputError("pass_settings False needs another script.", "Name it with --entry.")
-        defaults |= {"stop_when_end": True, "use_checkpoint": "auto", "compile": "auto"}
+        defaults |= {"stop_when_end": True, "use_checkpoint": "auto", "compile": "auto", "replicas": "auto"}
         if requested.chosen("inspect_iters") and requested["inspect_iters"].value:
             defaults["print_inspect"] = True
         if requested["lr_scheduler"].value == "noam":

@@ -27,9 +27,11 @@ from launcher.pretrain.checkpoint.hf_files import make_hf_files
 from launcher.pretrain.checkpoint.load import load_checkpoint, verified_start
 from launcher.pretrain.dataloader import DataLoader
 from launcher.pretrain.distributed.context import DistributedContext, init_distributed
+from launcher.pretrain.distributed.numa import bind_near_gpu
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.distributed.parallelize import parallelize
 from launcher.pretrain.distributed.shared_data import prepare_shared_data
+from launcher.pretrain.distributed.suitability import check_can_be_split
 from launcher.pretrain.divergence.guard import DivergenceGuard
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.initial_state import initial_state
@@ -88,6 +90,7 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         _print_data_report(launch, data)
         return None
 
+    bind_near_gpu(context)
     weights = starting_weights(launch.start, job, hf_model, context)
     chooser = _speed_chooser(launch, hf_model, weights.lora, data)
     choices = chooser.choose()
@@ -182,6 +185,7 @@ def _resolve(job: TrainJob) -> tuple[_Launch, PreTrainedModel]:
     if start.checkpoint and job.model.strict_state_dict:
         check_same_shape(start.checkpoint.manifest.model, spec.config, start.checkpoint.path)
     hf_model = build_meta_model(spec, config, job.seed, trust_remote_code)
+    check_can_be_split(hf_model, job, context.world_size)
 
     launch = _Launch(
         job=job,

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers.utils import ModelOutput
 
 from launcher.config.training import BatchSettings
 from launcher.pretrain.distributed.parallel_model import ParallelModel
-from launcher.pretrain.distributed.tensor_parallel import all_reduce_grad, tp_share
+from launcher.pretrain.distributed.shards import local_shard
+from launcher.pretrain.distributed.vocabulary_parallel import vocabulary_share
 from launcher.pretrain.metrics.stragglers import Stopwatch
 from launcher.pretrain.model.attention import AttentionKernels, set_attention
 from launcher.pretrain.model.encoder_decoder import pair_hidden, pair_logits
@@ -24,7 +26,9 @@ def build_collator(
     model: ParallelModel, traits: ModelTraits, attention: AttentionKernels, batch: BatchSettings, packing: bool
 ) -> Collator:
     if not model.hf_model.config.is_encoder_decoder:
-        return Collator(model.context, traits.isolation, batch.max_length, attention)
+        return Collator(
+            model.context, traits.isolation, batch.max_length, attention, splits_rows=model.context.dims.cp > 1
+        )
     isolation = traits.isolation if packing else Isolation.UNPACKED
     return PairCollator(
         model.context, isolation, batch.max_length, model=model.hf_model, target_length=batch.target_length
@@ -37,7 +41,7 @@ class Losses(NamedTuple):
     total: Tensor
     """The scalar to differentiate: a sum over targets."""
     by_target: Tensor
-    """Those of this rank's `tp_share`."""
+    """(targets,)"""
     balance: Balance | None
     """Of a mixture of experts, in training."""
 
@@ -53,7 +57,7 @@ class NextTokenObjective:
         self.collator = collator
         self.loss_kernels = loss_kernels
         self.stopwatch = Stopwatch(self.context)
-        """Times the loss: the one part of a step that waits for no other rank."""
+        """Times the head's product: the one part of a step that waits for no other rank."""
         set_attention(model.hf_model, traits.attention)
 
     def __call__(self, batch: MicroBatch) -> Losses:
@@ -76,29 +80,24 @@ class NextTokenObjective:
         target_indices = context.to_device(batch.target_indices)  # (targets,)
         targets = context.to_device(batch.targets)  # (targets,)
         hidden, balance = self._hidden(batch)
-        if context.dims.tp > 1:
-            # Each rank scores a share of the targets, and so finds only a share of this gradient, and of the head's.
-            hidden = all_reduce_grad(hidden, context.tp_group)
-        if context.dims.tp > 1 or len(target_indices) < len(hidden):
-            hidden = hidden.index_select(0, tp_share(target_indices, context))  # (own targets, width)
-        own_targets = tp_share(targets, context).contiguous()
+        if len(target_indices) < len(hidden):
+            hidden = hidden.index_select(0, target_indices)  # (targets, width)
 
         def loss(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-            if context.dims.tp > 1:
-                weight = all_reduce_grad(weight, context.tp_group)  # (vocab, width)
-            with self.stopwatch.timing(tokens=len(hidden)):
-                return chunked_cross_entropy(hidden, weight, own_targets, head, self.loss_kernels)
+            share = vocabulary_share(weight) if isinstance(weight, DTensor) else None
+            return chunked_cross_entropy(
+                hidden, local_shard(weight), targets, head, self.loss_kernels, share, self.stopwatch.timing
+            )
 
         return Losses(*with_head_weight(hf_model.get_output_embeddings(), hidden, loss), balance)
 
     def _loss_of_own_logits(self, batch: MicroBatch) -> Losses:
-        """Every tensor-parallel rank differentiates the loss of all targets, so no gradient needs summing."""
         target_indices = self.context.to_device(batch.target_indices)  # (targets,)
         targets = self.context.to_device(batch.targets)  # (targets,)
         logits, balance = self._logits(batch)
         logits = logits[target_indices]  # (targets, vocab)
         losses = nn.functional.cross_entropy(logits.float(), targets, reduction="none")  # (targets,)
-        return Losses(losses.sum(), tp_share(losses.detach(), self.context), balance)
+        return Losses(losses.sum(), losses.detach(), balance)
 
     def _hidden(self, batch: MicroBatch) -> tuple[Tensor, Balance | None]:
         """(positions, width): what the head gets."""
@@ -123,4 +122,5 @@ class NextTokenObjective:
         output = module(**kwargs, output_router_logits=True)
         assert batch.row_bounds is not None
         with torch.set_grad_enabled(bool(routing.coefficient)):
-            return output, balance_of(output.router_logits, self.context.to_device(batch.row_bounds), routing)
+            row_bounds = self.context.to_device(batch.row_bounds)
+            return output, balance_of(output.router_logits, row_bounds, routing, self.context.cp_group)

@@ -1,4 +1,4 @@
-"""A look at a LoRA's layers, base and adapter before the launch is queued, with JSON in and out."""
+"""A look at a model's split, and at a LoRA's base and adapter, before the launch is queued, with JSON in and out."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from launcher.config.model import load_model_spec
 from launcher.config.model_folder import WEIGHT_NAMES, local_file
 from launcher.errors import InputError
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.suitability import check_can_be_split
 from launcher.pretrain.lora.layers import layers_of
 from launcher.pretrain.model.build import build_meta_model, load_config
 from launcher.pretrain.starting_weights import starting_weights
@@ -32,6 +33,7 @@ def preview(request: ModelPreviewRequest) -> Preview:
     try:
         spec = load_model_spec(name)
         model = build_meta_model(spec, config, job.seed, trust_remote_code)
+        check_can_be_split(model, job, request.world_size)
         if job.lora.lora_r:
             choose_layers(job.lora.lora_layer, layers_of(model))
         if request.has_adapter and not _needs_download(spec.name):

@@ -17,7 +17,7 @@ from launcher.pretrain.checkpoint.load import lazy_weights
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.lora.base import identify, open_base, open_base_of
 from launcher.pretrain.lora.layers import Lora, layers_of, matrix_shapes, merged
-from launcher.pretrain.lora.stored import ANOTHER_BASE, is_fm9g_adapter, open_adapter
+from launcher.pretrain.lora.stored import ANOTHER_BASE, StoredAdapter, covers_its_targets, is_fm9g_adapter, open_adapter
 from launcher.pretrain.model.adapter import merge_adapter
 from launcher.pretrain.model.structure import stored_tensors
 from launcher.pretrain.model.tensor_files import LazyWeights, download_adapter_config
@@ -103,17 +103,36 @@ def _from_adapter(
     _check_base_of_adapter(source, base, model, strict, context)
     if not job.lora.lora_r:
         logger.info(f"The adapter {source} is merged into the weights of {base_name}, and all of them are trained.")
-        return StartingWeights(with_ties_settled(merge_adapter(source, weights, model, strict), model, source))
+        whole = _merged_by_layer(source, weights, model) or merge_adapter(source, weights, model, strict)
+        return StartingWeights(with_ties_settled(whole, model, source))
 
     stored = open_adapter(source, model)
     _check_same_layers(job.lora, stored.layers, model, source)
     adapter = _adapter(job.lora, stored.layers, stored.r, stored.alpha, source)
+    _check_shapes(source, stored, adapter, model, base_name)
+    return StartingWeights(weights | stored.tensors, lora=_lora(job, adapter, base, weights))
+
+
+def _merged_by_layer(source: str, base: LazyWeights, model: PreTrainedModel) -> LazyWeights | None:
+    """A plain LoRA is merged as each shard is read. None for any other adapter, which takes peft and a whole model."""
+    try:
+        stored = open_adapter(source, model)
+        assert stored.alpha is not None
+        adapter = Adapter(r=stored.r, alpha=stored.alpha, adapted=stored.layers.adapted, whole=stored.layers.whole)
+        _check_shapes(source, stored, adapter, model, "its base")
+    except InputError:
+        return None
+    if not covers_its_targets(source, stored, model) or any(f"{name}.weight" not in base for name in adapter.adapted):
+        return None
+    return merged(base | stored.tensors, adapter, model)
+
+
+def _check_shapes(source: str, stored: StoredAdapter, adapter: Adapter, model: PreTrainedModel, base_name: str) -> None:
     expected = shapes_of(stored_tensors(model)) | matrix_shapes(model, adapter)
     for name, tensor in stored.tensors.items():
         if tuple(tensor.meta.shape) != expected[name]:
             sizes = f"its {name} is {tuple(tensor.meta.shape)}, where {base_name} needs {expected[name]}"
             raise InputError(f"{source} is an adapter for another base: {sizes}.", ANOTHER_BASE)
-    return StartingWeights(weights | stored.tensors, lora=_lora(job, adapter, base, weights))
 
 
 def _check_base_of_adapter(

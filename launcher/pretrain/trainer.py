@@ -15,7 +15,6 @@ from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.checkpoint.checkpointer import Checkpointer
 from launcher.pretrain.dataloader import DataLoader
 from launcher.pretrain.distributed.parallel_model import ParallelModel
-from launcher.pretrain.distributed.tensor_parallel import tp_share
 from launcher.pretrain.divergence.guard import DivergenceGuard, RollbackDue
 from launcher.pretrain.evaluator import Evaluator
 from launcher.pretrain.metrics.logger import MetricsLogger, StepReport
@@ -161,31 +160,32 @@ class Trainer:
             progress.report(phase=progress.current_phase())
 
     def forward_backward_optimize(self, batches: list[MicroBatch], lr: float) -> PendingTotals:
-        """The device's work in one step. Nothing here makes the host wait for a GPU."""
+        """The device's work in one step. Only expert parallelism makes the host wait for a GPU here."""
         context = self.model.context
         loss_scale = self.scaler.scale
         accumulator = Accumulator(context, self.dataloader.mixture.tasks)
         self.optimizer.zero_grad()
 
         # The loss is the mean over the targets of all ranks and micro-batches, and the routers' over their tokens.
-        own_targets = sum(len(tp_share(batch.targets, context)) for batch in batches)
-        own_tokens = sum(batch.tokens for batch in batches) if context.tp_rank == 0 else 0
+        own_targets = sum(len(batch.targets) for batch in batches) if context.tp_rank == 0 else 0
+        own_tokens = sum(batch.tokens for batch in batches) if context.is_first_of_its_rows else 0
         counts = context.all_reduce(context.counts_to_device([own_targets, own_tokens]))
-        # FSDP averages gradients over the data-parallel ranks, which the first factor undoes.
-        per_target, per_token = (context.dims.dp * loss_scale / counts.clamp(min=1)).float()
+        # FSDP averages gradients over its ranks, which the first factor undoes.
+        per_target, per_token = (context.dims.fsdp_ranks * loss_scale / counts.clamp(min=1)).float()
 
         for index, batch in enumerate(batches):
             is_last = index == len(batches) - 1
             if len(batches) > 1:
                 self.model.set_gradient_sync(is_last)
             # Dropout depends on the place in the data alone, so a resume needs no generator's state.
-            seed_generators(context.device, self.seed, self.state.rows, context.dp_rank, index)
+            seed_generators(context.device, self.seed, self.state.rows, context.rank // context.dims.tp, index)
             losses = self.objective(batch)
             self.objective.backward(losses, per_target, per_token)
             accumulator.add(batch, losses.by_target, losses.balance)
             if not is_last:
                 progress.report(phase=progress.current_phase())
         self.model.reshard()
+        self.model.finish_gradients()
 
         totals = accumulator.all_reduce(local_squared_grad_norm(self.optimizer.parameters.values(), context))
         grad_norm = totals.squared_grad_norm.sqrt() / loss_scale

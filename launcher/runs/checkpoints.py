@@ -21,7 +21,8 @@ from launcher.storage import read_range, write_text
 
 UNFINISHED = ".unfinished-"
 DAMAGE_NOTE = "damaged.txt"
-TENSOR_FILE_ENDINGS = (".distcp", ".metadata")
+SHARD_INDEX_NAME = "shards.npz"
+TENSOR_FILE_ENDINGS = (".distcp", ".metadata", SHARD_INDEX_NAME)
 
 
 @dataclass(frozen=True)

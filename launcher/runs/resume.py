@@ -239,7 +239,7 @@ def _check_exists(key: str, name: str) -> None:
 def _named_checkpoint(key: str, name: str, damage: DamageCheck) -> Checkpoint | None:
     checkpoint = read_checkpoint(Path(name))
     problem = damage(checkpoint) if checkpoint else None
-    if not checkpoint and Path(name, MANIFEST_NAME).is_file() and Path(name, ".metadata").exists():
+    if not checkpoint and Path(name, MANIFEST_NAME).is_file() and any(Path(name).glob("*.distcp")):
         problem = f"{MANIFEST_NAME} is garbled"
     if problem:
         raise InputError(f"{key} {name} is damaged: {problem}.", "Choose another step.")
@@ -314,6 +314,8 @@ def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
         if key == "restart_data" and not value:  # It applies once, so its absence is no change.
             continue
         if value == "auto" and key in ("use_checkpoint", "compile"):  # The run keeps what it had.
+            continue
+        if (key, before, value) == ("replicas", 1, "auto"):  # Each is a release's default.
             continue
         if before != value and key not in COMPARED_BY_CONTENT and not JOB_SPECS[key].inert:
             changes.append(f"{key} {as_text(before) or 'unset'} -> {as_text(value) or 'unset'}")

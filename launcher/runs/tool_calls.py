@@ -156,6 +156,7 @@ class ModelPreviewRequest(Record):
     settings: dict[str, SettingValue]
     """The TrainJob's, by key."""
     checkpoints: str
+    world_size: int
     has_adapter: bool
     """Whether the launch starts from one. Only then is there a reason to read the base."""
 

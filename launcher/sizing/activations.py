@@ -9,7 +9,28 @@ def block_activation_bytes(work: Workload) -> float:
     """Of an encoder-decoder, the mean over both stacks."""
     if isinstance(work.shape, EncoderDecoderShape):
         return work.layout.batch_size * _pair_bytes(work, work.shape) / work.shape.layers
-    return work.tokens * (_frozen_token_bytes(work) if work.lora else _token_bytes(work))
+    return work.tokens * (_frozen_token_bytes(work) if work.lora else _token_bytes(work)) + _expert_bytes(work)
+
+
+def router_bytes(work: Workload) -> float:
+    """What the auxiliary loss keeps of each block, even of one that is recomputed: the logits, and their softmax."""
+    return work.tokens * work.shape.experts * FP32_BYTES
+
+
+def in_flight_bytes(work: Workload) -> float:
+    """The gradients of activations that pass through a block's backward pass."""
+    shape = work.shape
+    dense = work.tokens * (2 * shape.ffn / work.dims.tp + shape.width)
+    return work.element_bytes * (dense + work.routed_tokens * 2 * max(shape.expert_ffn, shape.width))
+
+
+def _expert_bytes(work: Workload) -> float:
+    """For each expert that a token meets: the input, what an MLP keeps, and the output, sorted and not."""
+    shape = work.shape
+    widths = 2 * shape.width + 3 * shape.expert_ffn if work.lora else 3 * shape.width + 4 * shape.expert_ffn
+    if work.dims.ep > 1:
+        widths += shape.width
+    return work.routed_tokens * work.element_bytes * widths + router_bytes(work)
 
 
 def _token_bytes(work: Workload) -> float:

@@ -5,9 +5,10 @@ import importlib.util
 from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec
 from launcher.config.positions import positions_of
+from launcher.config.splitting import check_split, no_experts
 from launcher.config.training import ParallelSettings, Precision
 from launcher.errors import InputError
-from launcher.sizing.shape import Shape
+from launcher.sizing.shape import Shape, shape_of
 from launcher.storage import JsonObject
 
 OLDEST_FLOAT8_GPU = (8, 9)
@@ -38,7 +39,7 @@ def check_float8_layers(parallel: ParallelSettings, shape: Shape | None) -> None
     if not (parallel.float8 and shape):
         return
     others = shape.query_width, shape.kv_width, shape.ffn  # Each layer has the width on its other side.
-    if shape.width % FLOAT8_TILE or all(size % FLOAT8_TILE for size in others):
+    if shape.width % FLOAT8_TILE or all(size % FLOAT8_TILE for size in others if size):
         raise no_float8_layers()
 
 
@@ -54,6 +55,16 @@ def check_float8_is_installed(parallel: ParallelSettings) -> None:
         raise InputError("float8 needs torchao.", "Install the float8 extra: pip install torchao")
 
 
+def check_can_split(job: TrainJob, model: ModelSpec, world_size: int) -> None:
+    """What the config tells. Of a family that is not known here, a look at the model itself tells the rest."""
+    shape = shape_of(model.config)
+    if shape and not shape.experts and job.parallel.ep_size > 1:
+        raise no_experts(job.parallel.ep_size)
+    # A config may leave these to its family's defaults.
+    known = {"num_key_value_heads": shape.kv_heads, "num_local_experts": shape.experts} if shape else {}
+    check_split(model.text_config | known, job.parallel, world_size, job.batch.max_length)
+
+
 def check_kind_of_model(job: TrainJob, config: JsonObject, is_encoder_decoder: bool, world_size: int) -> None:
     """What only an encoder-decoder can do, and what it cannot."""
     target_length = job.batch.max_target_length
@@ -61,8 +72,9 @@ def check_kind_of_model(job: TrainJob, config: JsonObject, is_encoder_decoder: b
         raise InputError("max_target_length is for encoder-decoders.", "Here max_length holds prompt and answer.")
     if not is_encoder_decoder:
         return
-    if job.parallel.tp_size > 1:
-        raise InputError("tp_size above 1 cannot split an encoder-decoder.", "Pass --tp_size 1; it is then sharded.")
+    for key in ("tp_size", "cp_size", "ep_size"):
+        if getattr(job.parallel, key) > 1:
+            raise InputError(f"{key} above 1 cannot split an encoder-decoder.", f"Pass --{key} 1; it is then sharded.")
     if job.parallel.compile is True or job.parallel.float8:
         key = "float8" if job.parallel.float8 else "compile"
         raise InputError(f"{key} needs batches of one shape, and an encoder-decoder's vary.", "Leave it off.")

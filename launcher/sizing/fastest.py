@@ -1,41 +1,62 @@
-"""The quickest layout that fits, by a rough model of a step's time. The model only has to put layouts in order."""
+"""The quickest layout that fits."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 
-from launcher.config.parallel import BatchLayout, ParallelDims
-from launcher.errors import InputError
+from launcher.config.parallel import BatchLayout, ParallelDims, divisors
 from launcher.hardware.gpu_specs import GpuSpec
-from launcher.sizing.fit import USUAL_TFLOPS, as_chosen, fits, tp_sizes_of
-from launcher.sizing.policy import FP32_BYTES, defers_reduction, resolve_offload
+from launcher.sizing.fit import as_chosen, fits, fits_surely
+from launcher.sizing.policy import resolve_offload
+from launcher.sizing.speed import leanest_choices
+from launcher.sizing.splits import splits_of
+from launcher.sizing.step_time import step_seconds
 from launcher.sizing.workload import Workload
 
-COMPUTE_SHARE = 0.5
-"""Of the GPU's peak, while it waits for nothing."""
-RECOMPUTATION_COST = 0.25
-MICRO_BATCH_COST_TOKENS = 400
-"""A micro-batch's fixed cost, in tokens that take as long."""
-# What one GPU sends in a second.
-WITHIN_NODE_BYTES_PER_S = 200e9
-BETWEEN_NODES_BYTES_PER_S = 40e9
-TO_HOST_BYTES_PER_S = 15e9
-RING_HOP_S = 5e-6
-TP_ALL_REDUCES_PER_BLOCK = 7
-UNHIDDEN_SHARE = 0.15
-"""Of FSDP's traffic, what computing does not hide even where it takes longer."""
+
+def fastest_layout(work: Workload, gpu: GpuSpec, ranks_per_node: int) -> Workload | None:
+    """On the same GPUs and at the same global batch. One that fits only narrowly is the last resort; else None."""
+    layouts = list(_layouts(work, gpu, ranks_per_node))
+    return _fastest_of(layouts, fits_surely, gpu, ranks_per_node) or _fastest_of(layouts, fits, gpu, ranks_per_node)
 
 
-def fastest_flags(work: Workload, gpu: GpuSpec, nnodes: int) -> str | None:
-    """On the same GPUs and at the same global batch. None if no layout fits."""
-    ranks_per_node = work.dims.world_size // nnodes
-    layouts = [one for one in _layouts(work, gpu, ranks_per_node) if fits(one, gpu)]
-    if not layouts:
-        return None
-    best = min(layouts, key=lambda one: step_seconds(one, gpu, ranks_per_node))
-    flags: dict[str, object] = {
-        "tp_size": best.parallel.tp_size,
-        "replicas": best.parallel.replicas,
+def _fastest_of(
+    layouts: list[Workload], has_room: Callable[[Workload, GpuSpec], bool], gpu: GpuSpec, ranks_per_node: int
+) -> Workload | None:
+    def seconds(one: Workload) -> float:
+        return step_seconds(one, gpu, ranks_per_node)
+
+    def least_seconds(one: Workload) -> float:
+        """With the largest micro-batch, and as if memory had no end."""
+        layout = BatchLayout(one.dims.dp, one.layout.grad_accum, grad_accum=1)
+        return seconds(replace(one, layout=layout, speed=one.speed.changed(recomputed_blocks=0, keeps_weights=True)))
+
+    best, best_seconds = None, float("inf")
+    # Thousands of ranks have thousands of layouts. Few need their memory worked out.
+    for bound, leanest in sorted(zip(map(least_seconds, layouts), layouts, strict=True), key=lambda pair: pair[0]):
+        if bound >= best_seconds:
+            break
+        for batch_size in divisors(leanest.layout.grad_accum):
+            one = replace(
+                leanest, layout=BatchLayout(leanest.dims.dp, batch_size, leanest.layout.grad_accum // batch_size)
+            )
+            if not has_room(one, gpu):
+                break
+            one = as_chosen(one, gpu)
+            if seconds(one) < best_seconds:
+                best, best_seconds = one, seconds(one)
+    return best
+
+
+def flags_for(best: Workload, work: Workload, gpu: GpuSpec) -> str:
+    """What turns `work` into `best`."""
+    flags: dict[str, object] = {"tp_size": best.dims.tp}
+    if best.dims.cp > 1 or work.dims.cp > 1:
+        flags["cp_size"] = best.dims.cp
+    if work.shape.experts:
+        flags["ep_size"] = best.dims.ep
+    flags |= {
+        "replicas": best.dims.dp_replicate,
         "batch_size": best.layout.batch_size,
         "grad_accum": best.layout.grad_accum,
         "global_batch_size": best.layout.global_batch_size,
@@ -47,50 +68,26 @@ def fastest_flags(work: Workload, gpu: GpuSpec, nnodes: int) -> str | None:
     return " ".join(f"--{key} {value}" for key, value in flags.items())
 
 
-def step_seconds(work: Workload, gpu: GpuSpec, ranks_per_node: int) -> float:
-    shape, dims, micro_batches = work.shape, work.dims, work.layout.grad_accum
-    recomputed_share = work.speed.recomputed_blocks / shape.layers
-    flops = (work.tokens / dims.tp + MICRO_BATCH_COST_TOKENS) * work.flops_per_token
-    computing = micro_batches * flops / (COMPUTE_SHARE * (gpu.tflops or USUAL_TFLOPS) * 1e12)
-    computing *= 1 + RECOMPUTATION_COST * recomputed_share
-
-    def ring_seconds(total_bytes: float, collectives: int, ranks: int, span: int) -> float:
-        """Of all-gathers or reduce-scatters among `ranks`, which lie within `span` neighbouring ones."""
-        rate = WITHIN_NODE_BYTES_PER_S if span <= ranks_per_node else BETWEEN_NODES_BYTES_PER_S
-        return (ranks - 1) * (total_bytes / ranks / rate + collectives * RING_HOP_S)
-
-    gathers = 1 if work.speed.keeps_weights else 2 * micro_batches
-    reductions = 1 if defers_reduction(work.trained_parameters, dims) else micro_batches
-    moved = dims.dp_shard * (
-        gathers * work.element_bytes * work.own_parameters + reductions * FP32_BYTES * work.own_trained
-    )
-    sharding = ring_seconds(moved, shape.layers * (gathers + reductions), dims.dp_shard, dims.model_shards)
-    sharding += 2 * ring_seconds(FP32_BYTES * work.own_trained, shape.layers, dims.dp_replicate, dims.world_size)
-
-    all_reduces = micro_batches * shape.layers * TP_ALL_REDUCES_PER_BLOCK
-    activations = all_reduces * work.tokens * shape.width * work.element_bytes
-    splitting = 2 * ring_seconds(activations, all_reduces, dims.tp, dims.tp)
-    offloading = (micro_batches + 1) * work.own_state_bytes / TO_HOST_BYTES_PER_S if work.offload else 0
-    return max(computing, sharding) + UNHIDDEN_SHARE * min(computing, sharding) + splitting + offloading
-
-
 def _layouts(work: Workload, gpu: GpuSpec, ranks_per_node: int) -> Iterator[Workload]:
-    ranks, rows = work.dims.world_size, work.layout.global_batch_size
-    tp_sizes = [1] if work.parallel.float8 else tp_sizes_of(work.shape, ranks_per_node)
-    for tp_size, replicas, offload in itertools.product(tp_sizes, _divisors(ranks), (False, True)):
-        changes = {"tp_size": tp_size, "replicas": replicas, "use_checkpoint": "auto"}
-        parallel = work.parallel.model_copy(update=changes)
-        try:
-            dims = ParallelDims.of(parallel, ranks)
-        except InputError:
+    """With one row at a time, and the leanest choices for speed."""
+    ranks, rows, shape = work.dims.world_size, work.layout.global_batch_size, work.shape
+    automatic = work.parallel.model_copy(update={"use_checkpoint": "auto"})
+    speed = leanest_choices(automatic, shape.layers, shape.vocabulary, True, work.speed.compile)
+    for split in splits_of(work, ranks, ranks_per_node):
+        tp, cp, ep = split.tp_size, split.cp_size, split.ep_size
+        dp = ranks // (tp * cp)
+        if rows % dp:
             continue
-        # Offloading is for want of memory, of which replicas take more.
-        if rows % dims.dp or (offload and replicas > 1):
-            continue
-        for batch_size in _divisors(rows // dims.dp):
-            layout = BatchLayout(dims.dp, batch_size, rows // dims.dp // batch_size)
-            yield as_chosen(replace(work, dims=dims, layout=layout, parallel=parallel, offload=offload), gpu)
-
-
-def _divisors(number: int) -> list[int]:
-    return [one for one in range(1, min(number, 2**16) + 1) if number % one == 0]
+        for replicas, offload in itertools.product(divisors(ranks // tp), (False, True)):
+            # Offloading is for want of memory, of which replicas take more.
+            is_too_large = replicas > 1 and (offload or work.state_bytes * replicas / ranks > gpu.memory_bytes)
+            if is_too_large or ranks // replicas % ep:
+                continue
+            yield replace(
+                work,
+                dims=ParallelDims(replicas, ranks // tp // replicas, tp, cp, ep),
+                layout=BatchLayout(dp, 1, rows // dp),
+                parallel=automatic.model_copy(update=asdict(split) | {"replicas": replicas}),
+                offload=offload,
+                speed=speed,
+            )

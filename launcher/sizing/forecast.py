@@ -7,9 +7,11 @@ from launcher.config.training import BatchSettings, CheckpointSettings, Precisio
 from launcher.errors import InputError
 from launcher.hardware.gpu_specs import GpuSpec
 from launcher.runs.speed import SpeedChoices
-from launcher.sizing.fastest import fastest_flags
-from launcher.sizing.fit import Suggestion, fits, suggestions
+from launcher.sizing.fastest import fastest_layout, flags_for
+from launcher.sizing.fit import fits
 from launcher.sizing.memory import estimate_memory
+from launcher.sizing.step_time import step_seconds
+from launcher.sizing.suggestions import Suggestion, suggestions
 from launcher.sizing.workload import CHECKPOINT_BYTES, Workload
 from launcher.storage import Record
 from launcher.units import GIB
@@ -46,6 +48,8 @@ class Forecast(Record):
 
     parameters: int
     trained_parameters: int
+    active_parameters: int
+    """All but the experts that a token passes by."""
     gpu: PlannedGpus
     precision: Precision
     offload: bool
@@ -59,6 +63,8 @@ class Forecast(Record):
     """What the settings for speed would come to, if the rows are full."""
     fastest: str | None
     """The flags of the quickest layout that fits, at the same global batch."""
+    fastest_gain: float | None
+    """Its speed as a multiple of this layout's, by an estimate. None if this one does not fit."""
     host_memory_gib: float
     """Per node, for offload and async_save."""
     checkpoint_gib: float
@@ -114,10 +120,15 @@ def forecast(
         save_s /= ASYNC_SAVE_SPEEDUP
     save_interval_s = math.sqrt(2 * save_s * assumed.node_mtbf_days * DAY_S / nnodes)
 
-    does_fit = fits(work, gpu)
+    does_fit, ranks_per_node = fits(work, gpu), ranks // nnodes
+    best = fastest_layout(work, gpu, ranks_per_node)
+    gain = None
+    if best and does_fit:
+        gain = step_seconds(work, gpu, ranks_per_node) / step_seconds(best, gpu, ranks_per_node)
     return Forecast(
         parameters=work.shape.parameters,
         trained_parameters=work.trained_parameters,
+        active_parameters=work.shape.active_parameters,
         gpu=PlannedGpus(name=gpu.name, memory_gib=gpu.memory_gib, count=ranks),
         precision=work.precision,
         offload=work.offload,
@@ -126,7 +137,8 @@ def forecast(
         fits=does_fit,
         suggestions=[] if does_fit else suggestions(work, gpu, nnodes),
         speed=work.speed,
-        fastest=fastest_flags(work, gpu, nnodes),
+        fastest=flags_for(best, work, gpu) if best else None,
+        fastest_gain=gain,
         host_memory_gib=work.host_bytes(saving.async_save) * ranks / nnodes / GIB,
         checkpoint_gib=checkpoint_bytes(work) / GIB,
         disk_gib=None if disk is None else disk / GIB,

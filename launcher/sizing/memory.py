@@ -1,8 +1,8 @@
 """The memory that one rank of the bundled trainer needs, counted tensor by tensor at each moment where it can peak."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
-from launcher.sizing.activations import block_activation_bytes
+from launcher.sizing.activations import block_activation_bytes, in_flight_bytes, router_bytes
 from launcher.sizing.policy import FP32_BYTES, defers_reduction
 from launcher.sizing.workload import Workload
 from launcher.units import GIB
@@ -24,7 +24,7 @@ class TensorBytes:
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
     own = 0 if work.offload else trained + work.own_frozen_bytes
     optimizer = 2 * trained
     if work.optimizer == "muon" and not work.offload:  # It has one moment where Adam has two.
-        optimizer -= FP32_BYTES * shape.layers * work.trained_in_block / work.dims.dp_shard
+        optimizer -= FP32_BYTES * work.own_trained_in_blocks
     fsdp = _fsdp_bytes(work)
     earlier_gradients, block_gradients = _gradient_bytes(work, trained)
     trained_head = _trained_head(work)
@@ -81,14 +81,12 @@ def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
     one_block = block_activation_bytes(work)
     block_input = work.tokens * size * shape.width
     recomputing = work.speed.recomputed_blocks
-    saved = recomputing * block_input + (shape.layers - recomputing) * one_block
+    saved = recomputing * block_input + (shape.layers - recomputing) * one_block + shape.layers * router_bytes(work)
     recomputed = one_block if recomputing == shape.layers else 0.0
-    # The gradients of activations that pass through a block's backward pass.
-    in_flight = work.tokens * size * (2 * shape.ffn / work.dims.tp + shape.width)
+    in_flight = in_flight_bytes(work)
     # The last norm's input and output; and the scored hidden states, with their gradient.
-    decoded = work.tokens * shape.targets_per_token
-    scored = decoded / work.dims.tp
-    around_loss = decoded * shape.width * (FP32_BYTES + 3 * size) + 2 * size * scored * shape.width
+    scored = work.tokens * shape.targets_per_token
+    around_loss = scored * shape.width * (FP32_BYTES + 5 * size)
 
     in_loss = TensorBytes(
         weights=own + fsdp.root,
@@ -122,7 +120,7 @@ def _moments(work: Workload) -> tuple[list[TensorBytes], list[TensorBytes]]:
     )
     if work.dims.dp_shard > 1 and shape.has_separate_ends:
         # Embedding and head are units of their own. Each is reduced as soon as it has its gradient.
-        whole = size * shape.embedding
+        whole = size * work.embedding
         released = 0 if work.speed.keeps_weights else whole
         # With further micro-batches to come, kept weights outlast the backward pass too.
         head_released = 0 if work.speed.keeps_weights and work.layout.grad_accum > 1 else whole
@@ -159,7 +157,7 @@ class _FsdpBytes:
 
 
 def _fsdp_bytes(work: Workload) -> _FsdpBytes:
-    size, block, outside = work.element_bytes, work.block_parameters, work.shape.outside_blocks
+    size, block, outside = work.element_bytes, work.block_parameters, work.outside_blocks
     is_mixed = work.precision != "fp32"
     if work.dims.world_size == 1 and not is_mixed and not work.offload:
         return _FsdpBytes()  # FSDP is not used.
@@ -184,26 +182,25 @@ def _fsdp_bytes(work: Workload) -> _FsdpBytes:
 def _gradient_bytes(work: Workload, own: float) -> tuple[float, float]:
     """What earlier micro-batches left; and what there is once this one has passed all blocks."""
     if work.layout.grad_accum == 1:
-        share_outside_blocks = work.trained_outside_blocks / work.dims.dp_shard / work.own_trained
         in_16_bits = 0.5 if work.has_working_copies else 1
-        return 0, own * (1 - share_outside_blocks) * in_16_bits
+        return 0, own * work.own_trained_in_blocks / work.own_trained * in_16_bits
     if defers_reduction(work.trained_parameters, work.dims):
-        unsharded = FP32_BYTES * work.own_trained * work.dims.dp_shard
+        unsharded = FP32_BYTES * (work.shape.layers * work.trained_in_block + work.trained_outside_blocks)
         return unsharded, unsharded
     return own, own
 
 
-def _trained_head(work: Workload) -> int:
-    return work.shape.embedding if not work.lora or work.lora.trains_head else 0
+def _trained_head(work: Workload) -> float:
+    return work.embedding if not work.lora or work.lora.trains_head else 0
 
 
 def _logit_bytes(work: Workload, scored_tokens: float) -> float:
     """Of one chunk of the loss."""
     shape, size = work.shape, work.element_bytes
-    logits = min(scored_tokens, work.speed.loss_chunk) * shape.vocabulary
+    logits = min(scored_tokens, work.speed.loss_chunk) * shape.vocabulary / work.dims.tp
     if work.precision == "fp32":
         return FP32_BYTES * logits
-    in_softmax = (4 if work.speed.compile else 8) * logits
+    in_softmax = (4 if work.speed.compile and work.dims.tp == 1 else 8) * logits
     in_head_gradient = size * logits + size * _trained_head(work)
     # The head's gradient, which the caller counts, does not exist before the first chunk's softmax is over.
     if scored_tokens <= work.speed.loss_chunk:

@@ -1,4 +1,4 @@
-"""The sizes of a Llama-like model, read from its config alone."""
+"""The sizes of a Llama-like model, dense or with experts, read from its config alone."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,9 @@ class Family:
     tied: bool = False
     head_dim: int | None = None
     kv_heads: int | None = None
+    has_experts: bool = False
+    ffn_key: str = "intermediate_size"
+    """The width of its MLP, or of each expert."""
 
 
 FAMILIES = {
@@ -26,6 +29,9 @@ FAMILIES = {
     "qwen3": Family(qk_norm=True, head_dim=128, kv_heads=32),
     "gemma": Family(tied=True, head_dim=256, kv_heads=16),
     "smollm3": Family(tied=True, kv_heads=4),
+    "mixtral": Family(reads_attention_bias=False, kv_heads=8, has_experts=True),
+    "granitemoe": Family(has_experts=True),
+    "qwen3_moe": Family(qk_norm=True, kv_heads=4, has_experts=True, ffn_key="moe_intermediate_size"),
 }
 
 
@@ -40,8 +46,12 @@ class Shape:
     head_dim: int
     tied: bool
     block_vectors: int
-    """Parameters of one block that are in norms and biases."""
+    """Parameters of one block that are in norms, biases and its router."""
     qk_norm: bool = False
+    experts: int = 0
+    """Of each block. They are in place of an MLP of width `ffn`, which is then 0."""
+    top_k: int = 0
+    expert_ffn: int = 0
 
     @property
     def query_width(self) -> int:
@@ -53,7 +63,17 @@ class Shape:
 
     @property
     def block_matrices(self) -> int:
+        """Without the experts."""
         return self.width * (2 * self.query_width + 2 * self.kv_width + 3 * self.ffn)
+
+    @property
+    def expert_matrices(self) -> int:
+        """Of one expert."""
+        return 3 * self.width * self.expert_ffn
+
+    @property
+    def block_experts(self) -> int:
+        return self.experts * self.expert_matrices
 
     @property
     def embedding(self) -> int:
@@ -65,7 +85,12 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return self.layers * (self.block_matrices + self.block_vectors) + self.outside_blocks
+        return self.layers * (self.block_matrices + self.block_experts + self.block_vectors) + self.outside_blocks
+
+    @property
+    def active_parameters(self) -> int:
+        """All but the experts that a token passes by."""
+        return self.parameters - self.layers * (self.experts - self.top_k) * self.expert_matrices
 
     @property
     def has_separate_ends(self) -> bool:
@@ -79,7 +104,8 @@ class Shape:
 
     @property
     def matrices_per_token(self) -> float:
-        return self.layers * self.block_matrices + self.embedding
+        routed = self.top_k * self.expert_matrices + self.experts * self.width
+        return self.layers * (self.block_matrices + routed) + self.embedding
 
     def flops_per_token(self, document_length: float) -> float:
         return training_flops(self.matrices_per_token, self.layers * self.query_width, document_length)
@@ -96,7 +122,8 @@ class Shape:
             "mlp.up_proj": (self.width, self.ffn),
             "mlp.down_proj": (self.ffn, self.width),
         }
-        return {f"model.layers.{number}.{name}": block[name] for number in range(self.layers) for name in block}
+        names = [name for name, widths in block.items() if all(widths)]
+        return {f"model.layers.{number}.{name}": block[name] for number in range(self.layers) for name in names}
 
     @property
     def model_layers(self) -> ModelLayers:
@@ -111,15 +138,23 @@ def training_flops(matrix_parameters: float, attention_width: int, document_leng
 def shape_of(config: JsonObject) -> Shape | None:
     """From a Hugging Face config. None for a model that is not laid out as a Llama is."""
     family = FAMILIES.get(str(config.get("model_type")))
-    keys = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    if not family or config.get("auto_map") or not all(isinstance(config.get(key), int) for key in keys):
+    if not family or config.get("auto_map"):
+        return None
+    keys = ("vocab_size", "hidden_size", family.ffn_key, "num_hidden_layers", "num_attention_heads")
+    experts, top_k = 0, 0
+    if family.has_experts:
+        experts = config.get("num_local_experts") or config.get("num_experts") or 0
+        top_k = config.get("num_experts_per_tok", 0)
+        if not (experts and top_k) or config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+            return None
+    if not all(isinstance(size, int) for size in (experts, top_k, *map(config.get, keys))):
         return None
     vocabulary, width, ffn, layers, heads = (config[key] for key in keys)
     kv_heads = config.get("num_key_value_heads", family.kv_heads) or heads
     head_dim = config.get("head_dim") or family.head_dim or width // heads
     attention_bias = family.reads_attention_bias and config.get("attention_bias")
 
-    vectors = 2 * width  # The two norms.
+    vectors = (2 + experts) * width  # The two norms, and the router.
     if family.qk_norm:
         vectors += 2 * head_dim
     if family.always_qkv_bias or attention_bias:
@@ -132,7 +167,7 @@ def shape_of(config: JsonObject) -> Shape | None:
     return Shape(
         vocabulary=vocabulary,
         width=width,
-        ffn=ffn,
+        ffn=0 if experts else ffn,
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
@@ -140,4 +175,7 @@ def shape_of(config: JsonObject) -> Shape | None:
         tied=bool(config.get("tie_word_embeddings", family.tied)),
         block_vectors=vectors,
         qk_norm=family.qk_norm,
+        experts=experts,
+        top_k=top_k,
+        expert_ffn=ffn if experts else 0,
     )

@@ -29,7 +29,7 @@ def compiling_pays(flops: float | None, flops_per_s: float, on_gpu: bool) -> boo
 
 def why_not_compile(parallel: ParallelSettings, shape: Shape | None, precision: Precision, on_gpu: bool) -> str | None:
     """Under `compile auto`, however long the run. `shape` is None for a model that cannot use our attention."""
-    if not shape or isinstance(shape, EncoderDecoderShape):
+    if not shape or shape.experts or isinstance(shape, EncoderDecoderShape):
         return "this model's shapes depend on its tokens"
     if on_gpu and (parallel.flash == "none" or precision == "fp32"):
         return "without a flash kernel, attention cannot be compiled"

@@ -31,6 +31,8 @@ class Workload:
     on_gpu: bool = True
     optimizer: OptimizerName = "adamw"
     lora: LoraShape | None = None
+    can_split_rows: bool = True
+    """Whether the model's RoPE allows cp_size at this length."""
 
     @property
     def element_bytes(self) -> int:
@@ -38,19 +40,51 @@ class Workload:
         return FP32_BYTES if self.precision == "fp32" else 2
 
     @property
-    def tokens(self) -> int:
-        """Of one micro-batch."""
-        return self.layout.batch_size * self.max_length
+    def tokens(self) -> float:
+        """Of one micro-batch, on one rank."""
+        return self.layout.batch_size * self.max_length / self.dims.cp
+
+    @property
+    def routed_tokens(self) -> float:
+        """What a rank's experts get in one layer, if their loads are even. A token counts once for each expert."""
+        return self.tokens * self.shape.top_k / (self.dims.tp if self.dims.ep > 1 else 1)
+
+    @property
+    def dense_in_block(self) -> float:
+        """The parameters of one block that a rank computes with, but for the experts."""
+        return self.shape.block_matrices / self.dims.tp + self.shape.block_vectors
+
+    @property
+    def experts_in_block(self) -> float:
+        return self.shape.block_experts / self.dims.ep
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks over which FSDP shards those."""
+        return self.dims.ep_shard if self.dims.ep > 1 else self.dims.dp_shard
 
     @property
     def block_parameters(self) -> float:
-        """The parameters of one block that a rank computes with."""
-        return self.shape.block_matrices / self.dims.tp + self.shape.block_vectors
+        return self.dense_in_block + self.experts_in_block
+
+    @property
+    def embedding(self) -> float:
+        """The parameters of the embedding, or of the head, that a rank computes with."""
+        return self.shape.embedding / self.dims.tp
+
+    @property
+    def outside_blocks(self) -> float:
+        return self.shape.outside_blocks / self.dims.tp
+
+    @property
+    def own_experts(self) -> float:
+        """The experts' parameters that a rank stores."""
+        return self.shape.layers * self.experts_in_block / self.expert_shards
 
     @property
     def own_parameters(self) -> float:
         """The model's parameters that a rank stores."""
-        return (self.shape.layers * self.block_parameters + self.shape.outside_blocks) / self.dims.dp_shard
+        return (self.shape.layers * self.dense_in_block + self.outside_blocks) / self.dims.dp_shard + self.own_experts
 
     @property
     def trained_in_block(self) -> float:
@@ -58,19 +92,25 @@ class Workload:
         return self.lora.block_parameters * (1 + 1 / self.dims.tp) / 2 if self.lora else self.block_parameters
 
     @property
-    def trained_outside_blocks(self) -> int:
-        return self.lora.whole_parameters if self.lora else self.shape.outside_blocks
+    def trained_outside_blocks(self) -> float:
+        return self.lora.whole_parameters / self.dims.tp if self.lora else self.outside_blocks
 
     @property
     def own_trained(self) -> float:
         """The parameters whose fp32 weight, gradient and moments a rank stores."""
+        if not self.lora:
+            return self.own_parameters
         return (self.shape.layers * self.trained_in_block + self.trained_outside_blocks) / self.dims.dp_shard
+
+    @property
+    def own_trained_in_blocks(self) -> float:
+        return self.own_trained - self.trained_outside_blocks / self.dims.dp_shard
 
     @property
     def own_frozen_bytes(self) -> float:
         if not self.lora:
             return 0
-        return self.element_bytes * (self.own_parameters - self.lora.whole_parameters / self.dims.dp_shard)
+        return self.element_bytes * (self.own_parameters - self.trained_outside_blocks / self.dims.dp_shard)
 
     @property
     def own_state_bytes(self) -> float:

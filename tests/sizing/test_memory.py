@@ -1,5 +1,7 @@
 """The estimate of a rank's memory, against the trainer itself."""
 
+import json
+
 import pytest
 
 from tests.pretrain.ranks import call_on_ranks, on_ranks
@@ -20,6 +22,19 @@ MODELS |= {
     "bart": {"model_type": "bart", "vocab_size": 8000, "d_model": 256}
     | {f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in BART.items()},
 }
+MODELS["mixtral"] = {
+    "model_type": "mixtral",
+    "vocab_size": 8000,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+# A quarter of its blocks.
+MODELS["a3b"] = json.loads((ROOT / "model_configs/30b-a3b.json").read_text()) | {"num_hidden_layers": 12}
 # Model, ranks, precision, rows, length, recomputation, and any more settings.
 REAL = [
     ("small", 1, "fp32", 4, 512, False, {}),
@@ -36,6 +51,9 @@ REAL = [
     ("flan", 4, "fp32", 4, 256, True, {"max_target_length": 128}),
     ("bart", 1, "fp32", 8, 256, False, {"max_target_length": 64}),
     ("t5", 1, "fp32", 8, 256, False, {"max_target_length": 64, "lora_r": 8}),
+    ("small", 4, "fp32", 1, 2048, False, {"cp_size": 2}),
+    ("mixtral", 1, "fp32", 4, 512, False, {}),
+    ("mixtral", 1, "fp32", 4, 512, False, {"lora_r": 8}),
 ]
 FAKE = [
     ("8b", 1, "bf16", 1, 4096, True, {"lora_r": 16}),
@@ -53,6 +71,14 @@ FAKE = [
     ("8b", 16, "bf16", 1, 4096, "auto", {"memory_gib": 79, "grad_accum": 2}),
     ("70b", 8, "bf16", 1, 1024, False, {}),
     ("70b", 1024, "bf16", 2, 8192, True, {"tp_size": 8}),
+    ("8b-512k", 64, "bf16", 1, 524288, True, {"cp_size": 16}),
+    ("8b", 64, "bf16", 1, 65536, False, {"cp_size": 4, "tp_size": 4}),
+    ("a3b", 4, "bf16", 1, 4096, True, {}),
+    ("a3b", 4, "bf16", 1, 4096, "auto", {"ep_size": 2, "memory_gib": 79, "grad_accum": 2}),
+    ("a3b", 64, "bf16", 2, 8192, False, {"ep_size": 64, "tp_size": 2, "cp_size": 2}),
+    ("a3b", 256, "bf16", 4, 8192, True, {"ep_size": 8}),
+    ("a3b", 8, "bf16", 1, 4096, False, {"ep_size": 8, "lora_r": 16}),
+    ("30b-a3b", 16, "bf16", 1, 4096, True, {"ep_size": 8}),
 ]
 
 

@@ -1,10 +1,16 @@
+import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from launcher.config.parallel import BatchLayout, divisors
+from launcher.sizing import fastest, forecast
+from launcher.sizing.fit import as_chosen, fits_surely
 from launcher.sizing.shape import FAMILIES, shape_of
+from launcher.sizing.step_time import step_seconds
 from tests.support.files import ROOT, write
 
 KEYS = (
@@ -55,6 +61,8 @@ def test_parameter_counts_of_the_fm9g_models(plan, name, count):
 @pytest.mark.parametrize("extra", [{}, {"attention_bias": True, "num_key_value_heads": 8, "tie_word_embeddings": True}])
 def test_parameter_counts_equal_transformers(family, extra):
     sizes = {"vocab_size": 200_000, "hidden_size": 512, "intermediate_size": 96, "num_hidden_layers": 4} | extra
+    if FAMILIES[family].has_experts:
+        sizes |= {"num_local_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_attention_heads=32, **sizes))
     assert shape_of({"model_type": family, "num_attention_heads": 32, **sizes}).parameters == model.num_parameters()
@@ -149,3 +157,71 @@ def test_what_the_launch_would_refuse_is_not_said_to_fit(fm, flags, message):
 def test_float8_with_no_layer_for_it_is_refused_before_the_launch(fm):
     refused = fm("--config=tiny", "--float8", "--model_config", write("odd.json", FM9G["small"] | {"dim_model": 72}))
     assert (refused.status, "multiples of 16" in refused.err, os.path.exists("data/checkpoints")) == (2, True, False)
+
+
+def test_the_shipped_mixture_has_qwen3_30b_a3bs_counts_and_splitting_its_experts_pays(plan, fm):
+    report = plan("--config=30b-a3b")
+    assert (report["parameters"], report["active_parameters"]) == (30_532_122_624, 3_353_032_704)
+    assert (report["gpu"]["count"], report["fits"]) == (16, True)
+    few_rows = ["--config=30b-a3b", "--global_batch_size=16"]
+    sharded = plan(*few_rows, "--ep_size=1")
+    assert "--ep_size 1 " not in sharded["fastest"]
+    assert sharded["fastest_gain"] > plan(*few_rows)["fastest_gain"] >= 1
+    assert plan(*few_rows, *sharded["fastest"].split())["fastest_gain"] == 1
+    assert "(3,353,032,704 active)" in fm("plan", "--config=30b-a3b", "--gpu=H100").out
+
+
+def test_half_a_million_tokens_fit_only_with_their_rows_split(plan):
+    flags = ["--config=8b", "--max_length=524288", "--nnodes=8"]
+    whole = plan(*flags)
+    assert not whole["fits"]
+    for way in (whole["fastest"], whole["suggestions"][0]["flags"]):
+        assert "--cp_size" in way
+        assert plan(*flags, *way.split())["fits"]
+    assert plan("--config=8b-512k")["fits"]
+
+
+@pytest.mark.parametrize(
+    "flags", [["--config=30b-a3b", "--nnodes=4"], ["--config=8b", "--max_length=65536", "--nnodes=2"]]
+)
+def test_the_search_finds_what_trying_every_layout_finds(plan, flags, monkeypatch):
+    found = plan(*flags)
+
+    def try_all(work, gpu, per_node):
+        layouts = [
+            replace(one, layout=BatchLayout(one.dims.dp, size, one.layout.grad_accum // size))
+            for one in fastest._layouts(work, gpu, per_node)
+            for size in divisors(one.layout.grad_accum)
+        ]
+        return min(
+            (as_chosen(one, gpu) for one in layouts if fits_surely(one, gpu)),
+            key=lambda one: step_seconds(one, gpu, per_node),
+        )
+
+    monkeypatch.setattr(forecast, "fastest_layout", try_all)
+    assert plan(*flags)["fastest"] == found["fastest"]
+
+
+LONGROPE = {"rope_scaling": {"rope_type": "longrope", "original_max_position_embeddings": 1024}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "words"),
+    [
+        (["--ep_size=3", "--n_gpus=6"], {}, ["128 experts", "one of 1, 2, 4."]),
+        (["--cp_size=3", "--n_gpus=6", "--ep_size=1"], {}, ["32 heads", "one of 1, 2, 4."]),
+        (["--cp_size=16", "--tp_size=4", "--nnodes=8"], {}, ["8 heads that tp_size 4 leaves", "one of 1, 2, 4, 8."]),
+        (["--tp_size=8"], {}, ["num_key_value_heads, 4", "one of 1, 2, 4."]),
+        (["--ep_size=32"], {}, ["16 processes", "1, 2, 4, 8, 16."]),
+        (["--compile=1"], {}, ["compile does not go with ep_size"]),
+        ([], {"model_type": "qwen3", "intermediate_size": 64}, ["this model is dense"]),
+        (["--cp_size=2"], LONGROPE, ["longrope RoPE beyond 1024"]),
+        ([], {"model_type": "t5"}, ["cannot split an encoder-decoder"]),
+    ],
+    ids=str,
+)
+def test_a_split_that_cannot_work_is_refused_by_plan_and_before_the_launch(fm, flags, changes, words):
+    config = write("m.json", json.loads((ROOT / "model_configs/30b-a3b.json").read_text()) | changes)
+    for command in (["plan", "--gpu=H100"], ["--dry-run", "--scheduler=slurm"]):
+        refused = fm(*command, "--config=30b-a3b", "--model_config", config, *flags)
+        assert (refused.status, [word for word in words if word not in refused.err]) == (2, []), refused.err

@@ -1,7 +1,6 @@
 """Getting a model out: safetensors that plain transformers opens, an adapter for peft, or the old trainer's `.pt`."""
 
 import functools
-import itertools
 import json
 import logging
 import tempfile
@@ -24,15 +23,14 @@ from launcher.pretrain.checkpoint.export_files import (
     json_bytes,
     new_export,
     read_weights,
-    split_into_files,
-    write_safetensors,
-    write_safetensors_file,
 )
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
 from launcher.pretrain.checkpoint.layout import SavedLayout
 from launcher.pretrain.checkpoint.load import lazy_weights
+from launcher.pretrain.checkpoint.safetensors_file import SafetensorsFile
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.distributed.shards import Region
 from launcher.pretrain.lora.base import open_base_of
 from launcher.pretrain.lora.for_peft import BASE_FOLDER, opens_as_trained, peft_config, peft_tensors
 from launcher.pretrain.lora.layers import merged, without_matrices
@@ -41,7 +39,6 @@ from launcher.pretrain.model.build import auto_class, build_meta_model, config_f
 from launcher.pretrain.model.fm9g import config_to_fm9g, weights_to_fm9g
 from launcher.pretrain.model.structure import DTYPES, stored_tensors
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
-from launcher.retry import retrying
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import ExportMark
@@ -51,20 +48,22 @@ from launcher.storage import JsonObject, replacing
 
 logger = logging.getLogger(__name__)
 
+ALONE = DistributedContext(torch.device("cpu"))
+
 
 def export_live_model(
     model: ParallelModel, *, hf_files: HfFiles, target: Path, precision: Precision, mark: ExportMark
 ) -> None:
-    """Exports a model that is being trained. Every rank calls this; rank 0 writes, and alone needs `hf_files`."""
+    """Exports a model that is being trained. Every rank calls this; rank 0 alone needs `hf_files`."""
     hf_model, context = model.hf_model, model.context
     dtype = DTYPES[precision]
     empty = None if hf_model.is_custom_code() else empty_model(type(hf_model), hf_model.config, dtype)
 
-    def gather(name: str, shard: Tensor) -> Tensor:
+    def gather(name: str, shard: Tensor, region: Region) -> Tensor:
         progress.report(phase=progress.SAVING)
         # Cast first, it is half the traffic. But an adapter is merged before anything is rounded.
         tensor = shard.to(context.device, shard.dtype if model.lora else layout.weights[name].dtype)
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)[region]
 
     weights = {
         name: LazyTensor(
@@ -79,12 +78,8 @@ def export_live_model(
         config = _for_auto_model(_config_in(dtype, hf_files))
         if config != json.loads(hf_files[CONFIG_NAME]):  # Left as it is, it can stand in for a checkpoint's.
             hf_files = hf_files | {CONFIG_NAME: json_bytes(config)}
-        with new_export(target, hf_files, mark) as folder:
-            write_safetensors(folder, layout, weights)
-    else:
-        for name in itertools.chain(*split_into_files(layout).values()):
-            weights[name].read()
-    context.barrier()
+    with new_export(target, hf_files, mark, context) as export:
+        export.write_weights(layout, weights)
 
 
 def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat, precision: Precision | None) -> None:
@@ -110,12 +105,12 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     layout = _layout_of(weights, _empty_model_of(checkpoint, config, dtype), dtype)
     if format == "fm9g":
         hf_files[CONFIG_NAME] = json_bytes(config_to_fm9g(config))
-    with new_export(target, hf_files, mark) as folder:
+    with new_export(target, hf_files, mark, ALONE) as export:
         if format == "fm9g":
-            with replacing(folder / f"fm9g_live_checkpoint-{checkpoint.step}.pt") as file:
+            with replacing(export.folder / f"fm9g_live_checkpoint-{checkpoint.step}.pt") as file:
                 torch.save(weights_to_fm9g(read_weights(weights, list(weights), layout)), file)
         else:
-            write_safetensors(folder, layout, weights)
+            export.write_weights(layout, weights)
 
 
 def _export_adapter(
@@ -133,13 +128,14 @@ def _export_adapter(
     files[ADAPTER_CONFIG_NAME] = json_bytes(peft_config(manifest, model, base_name))
     if needs_base:
         files |= {f"{BASE_FOLDER}/{name}": content for name, content in hf_files.items()}
-    with new_export(target, files, mark.model_copy(update={"base": None if needs_base else manifest.base})) as folder:
+    mark = mark.model_copy(update={"base": None if needs_base else manifest.base})
+    with new_export(target, files, mark, ALONE) as export:
         tensors = peft_tensors(own, manifest.adapter, model, DTYPES[precision or "fp32"])
-        retrying(lambda: write_safetensors_file(folder / PEFT_WEIGHT_NAMES[0], tensors), f"write {target}")
+        SafetensorsFile(export.folder / PEFT_WEIGHT_NAMES[0], tensors).write(tensors)
         if needs_base:
             dtype, weights = DTYPES[precision or manifest.precision], without_matrices(own) | base
             empty = _empty_model_of(checkpoint, json.loads(hf_files[CONFIG_NAME]), dtype)
-            write_safetensors(folder / BASE_FOLDER, _layout_of(weights, empty, dtype), weights)
+            export.write_weights(_layout_of(weights, empty, dtype), weights, within=BASE_FOLDER)
 
 
 def _meta_model_of(checkpoint: Checkpoint, hf_files: HfFiles) -> PreTrainedModel:
@@ -152,7 +148,7 @@ def _meta_model_of(checkpoint: Checkpoint, hf_files: HfFiles) -> PreTrainedModel
 
 
 def _base_of(checkpoint: Checkpoint, model: PreTrainedModel) -> LazyWeights:
-    return open_base_of(checkpoint, model, DistributedContext(torch.device("cpu")))[0]
+    return open_base_of(checkpoint, model, ALONE)[0]
 
 
 def _layout_of(weights: LazyWeights, empty: PreTrainedModel | None, dtype: torch.dtype) -> SavedLayout:

@@ -1,27 +1,25 @@
 """Choosing a checkpoint by its content, and reading it on any layout of ranks."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from launcher import progress
 from launcher.config.training import CheckpointSettings
-from launcher.errors import FailureKind, InputError, first_line
+from launcher.errors import FailureKind, InputError
+from launcher.pretrain.checkpoint.shard_reader import ShardReader
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.shards import Region, local_shard, own_region
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
 from launcher.pretrain.model.weights import matching_tensors, shapes_of
-from launcher.retry import StorageError, retrying
+from launcher.retry import StorageError
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, ExportMark, FileChecksums
 from launcher.runs.resume import Start, choose_start
 
-T = TypeVar("T")
 WEIGHT_PREFIX = "weight."
 """In a checkpoint's keys. The optimizer's tensors have prefixes of their own."""
 
@@ -73,67 +71,29 @@ def _damage_in(folder: Path, files: FileChecksums, context: DistributedContext) 
             hint = f"{error.hint} If it stays unreadable, name an earlier checkpoint with --resume PATH."
             raise StorageError(error.message, hint, error.kind, error.retryable) from None
 
-    return next((problems[0] for problems in context.run_on_all(own_damage) if problems), None)
+    return context.run_on_all(own_damage, lambda found: next((problems[0] for problems in found if problems), None))
 
 
 def _report_reading() -> None:
     progress.report(phase=progress.current_phase())
 
 
-class _Reader(dcp.FileSystemReader):
-    """Reads the metadata once for all loads. It lists every rank's share of every tensor, so it can take seconds."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint.path)
-        self._metadata: dcp.Metadata | None = None
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        if self._metadata is None:
-            self._metadata = super().read_metadata(*args, **kwargs)
-        return self._metadata
-
-    def weights(self) -> dict[str, Tensor]:
-        """The shapes and types of its weights, as tensors on the meta device, by their names in the model."""
-        entries = _reading(self, self.read_metadata).state_dict_metadata
-        return {
-            key.removeprefix(WEIGHT_PREFIX): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-            for key, entry in entries.items()
-            if key.startswith(WEIGHT_PREFIX) and isinstance(entry, dcp.TensorStorageMetadata)
-        }
-
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        """They are given by checkpoint key."""
-        # Each rank reads its own slices, and needs to agree with no other.
-        _reading(self, lambda: dcp.load(tensors, storage_reader=self, no_dist=True))
-
-
-def _reading(reader: _Reader, read: Callable[[], T]) -> T:
-    """torch reports a read that failed as any of several errors. The files have just passed their checksums."""
-
-    def once() -> T:
-        try:
-            return read()
-        except dcp.CheckpointException as error:
-            causes = [cause for cause, _ in error.failures.values()]
-            if not all(isinstance(cause, OSError | RuntimeError | AssertionError) for cause in causes):
-                raise
-            if any(isinstance(cause, torch.OutOfMemoryError) for cause in causes):
-                raise
-            raise OSError(first_line(causes[0])) from None
-
-    return retrying(once, f"read {reader.path}")
+def _weights_in(reader: ShardReader) -> dict[str, Tensor]:
+    """On the meta device, by their names in the model."""
+    return {
+        key.removeprefix(WEIGHT_PREFIX): one for key, one in reader.tensors.items() if key.startswith(WEIGHT_PREFIX)
+    }
 
 
 def lazy_weights(checkpoint: Checkpoint) -> LazyWeights:
-    """Its weights, each to be read whole."""
-    reader = _Reader(checkpoint)
+    reader = ShardReader(checkpoint)
 
-    def read(name: str, meta: Tensor) -> Tensor:
-        tensor = torch.empty_like(meta, device="cpu")
-        reader.fill(by_checkpoint_key({name: tensor}))
-        return tensor
+    def read(name: str, meta: Tensor, region: Region) -> Tensor:
+        part = torch.empty(meta[region].shape, dtype=meta.dtype)
+        reader.fill({WEIGHT_PREFIX + name: (region, part)})
+        return part
 
-    return {name: LazyTensor(meta, functools.partial(read, name, meta)) for name, meta in reader.weights().items()}
+    return {name: LazyTensor(meta, functools.partial(read, name, meta)) for name, meta in _weights_in(reader).items()}
 
 
 def by_checkpoint_key(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -144,11 +104,11 @@ def load_checkpoint(
     checkpoint: Checkpoint, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], strict: bool
 ) -> None:
     """Fills the model's and the optimizer's tensors. Unless `strict`, those that the checkpoint lacks are left."""
-    reader = _Reader(checkpoint)
-    names = set(matching_tensors(shapes_of(weights), shapes_of(reader.weights()), str(checkpoint.path), strict))
+    reader = ShardReader(checkpoint)
+    names = set(matching_tensors(shapes_of(weights), shapes_of(_weights_in(reader)), str(checkpoint.path), strict))
     tensors = by_checkpoint_key({name: weights[name] for name in names})
     for key, tensor in optimizer_state.items():
         _, _, parameter_name = key.partition(".")
         if parameter_name in names:
             tensors[key] = tensor
-    reader.fill(tensors)
+    reader.fill({key: (own_region(tensor), local_shard(tensor)) for key, tensor in tensors.items()})

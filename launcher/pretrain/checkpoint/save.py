@@ -13,7 +13,7 @@ from torch import Tensor
 from launcher import retry
 from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.checkpoint.hf_files import HfFiles, checksums_of, write_hf_files
-from launcher.pretrain.checkpoint.shard_files import explaining_write_errors, write_shards
+from launcher.pretrain.checkpoint.shard_files import WrittenShards, explaining_write_errors, index_files, write_shards
 from launcher.pretrain.distributed.context import DistributedContext, new_control_group
 from launcher.pretrain.distributed.shards import local_shard
 from launcher.runs import checkpoints
@@ -108,24 +108,36 @@ class CheckpointWriter:
             check_inherited_claim()
             return checkpoints.unfinished_folder(target)
 
+        def write_own() -> WrittenShards:
+            with explaining_write_errors(target):
+                own = write_shards(tensors, unfinished, context)
+            _read_back(unfinished, own.files, target)
+            return own
+
+        def commit(by_rank: list[WrittenShards]) -> None:
+            shards = {name: checksum for one in by_rank for name, checksum in one.files.items()}
+            self._commit(unfinished, target, shards, index_files(tensors, by_rank), manifest)
+
         unfinished = context.run_on_main(begin, self._group)
         try:
-            with explaining_write_errors(target):
-                own = write_shards(tensors, unfinished, context, self._group)
-            shards: FileChecksums = {}
-            for checksums in context.run_on_all(lambda: _read_back(unfinished, own, target), self._group):
-                shards.update(checksums)
-            context.run_on_main(lambda: self._commit(unfinished, target, shards, manifest), self._group)
+            context.run_on_all(write_own, commit, self._group)
         except LaunchError:
             if context.is_main:
                 shutil.rmtree(unfinished, ignore_errors=True)
             raise
 
-    def _commit(self, unfinished: Path, target: Path, shards: FileChecksums, manifest: CheckpointManifest) -> None:
+    def _commit(
+        self,
+        unfinished: Path,
+        target: Path,
+        shards: FileChecksums,
+        indexes: dict[str, bytes],
+        manifest: CheckpointManifest,
+    ) -> None:
         with explaining_write_errors(target):
-            hf_files = self.hf_files()
-            write_hf_files(hf_files, unfinished)
-            others = _read_back(unfinished, checksums_of(hf_files), target)
+            files = self.hf_files() | indexes
+            write_hf_files(files, unfinished)
+            others = _read_back(unfinished, checksums_of(files), target)
             check_inherited_claim()
             moved_to = checkpoints.commit(unfinished, target, manifest.model_copy(update={"files": shards | others}))
         if moved_to:

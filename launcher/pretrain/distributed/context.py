@@ -20,9 +20,12 @@ from launcher.config.training import ParallelSettings
 from launcher.errors import LaunchError
 
 T = TypeVar("T")
+U = TypeVar("U")
 # Tokenising and saving take as long as they take. Telling slow from hung is the supervisor's job.
 CONTROL_TIMEOUT = timedelta(days=30)
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
+MOST_RANKS_CONNECTED_AT_ONCE = 64
+"""gloo connects every pair of a group as it starts, which fails now and then among hundreds of ranks."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class DistributedContext:
     mesh: DeviceMesh | None = None
     control_group: ProcessGroup | None = None
     """A gloo group for small objects and long waits."""
+    cp_group: ProcessGroup | None = None
+    """The ranks that split this one's rows with it, if any do."""
+    expert_mesh: DeviceMesh | None = None
+    """Under expert parallelism."""
 
     @property
     def world_size(self) -> int:
@@ -54,6 +61,15 @@ class DistributedContext:
         return self.dims.dp_rank(self.rank)
 
     @property
+    def cp_rank(self) -> int:
+        return self.dims.cp_rank(self.rank)
+
+    @property
+    def is_first_of_its_rows(self) -> bool:
+        """Of the ranks that see the same rows, one counts them."""
+        return self.rank % self.dims.ranks_per_row == 0
+
+    @property
     def tp_rank(self) -> int:
         return self.dims.tp_rank(self.rank)
 
@@ -67,13 +83,11 @@ class DistributedContext:
         assert self.mesh
         return self.mesh.get_group("tp")
 
-    @property
-    def dp_mesh(self) -> DeviceMesh:
-        """What FSDP spreads a model over. With a second dimension it replicates as well as shards."""
-        assert self.mesh
-        if self.dims.dp_replicate > 1:
-            return self.mesh["dp_replicate", "dp_shard"]
-        return self.mesh["dp_shard"]
+    def fsdp_mesh(self, of_experts: bool = False) -> DeviceMesh:
+        """What FSDP spreads a module over. With a second dimension it replicates as well as shards."""
+        mesh = self.expert_mesh if of_experts else self.mesh
+        assert mesh
+        return mesh["dp_replicate", "dp_shard"] if self.dims.dp_replicate > 1 else mesh["dp_shard"]
 
     def adopt_thread(self) -> None:
         """A new thread calls this first. Otherwise its first use of CUDA would open a context on GPU 0."""
@@ -113,6 +127,14 @@ class DistributedContext:
         dist.all_gather_object(values, value, group or self.control_group)
         return cast(list[T], values)
 
+    def gather(self, value: T, group: ProcessGroup | None = None) -> list[T]:
+        """Every rank's value, on rank 0. The others get an empty list."""
+        if self.world_size == 1:
+            return [value]
+        values: list[T | None] = [None] * self.world_size if self.is_main else []
+        dist.gather_object(value, values or None, 0, group or self.control_group)
+        return cast(list[T], values)
+
     def barrier(self, group: ProcessGroup | None = None) -> None:
         if self.world_size > 1:
             dist.all_reduce(torch.zeros(1), group=group or self.control_group)
@@ -123,14 +145,19 @@ class DistributedContext:
             dist.all_reduce(tensor, operation, self.control_group)
         return tensor
 
-    def run_on_all(self, work: Callable[[], T], group: ProcessGroup | None = None) -> list[T]:
-        """Every rank's result of `work`, on every rank. If one raises a LaunchError, all do."""
-        results = []
-        for result in self.all_gather(_outcome_of(work), group):
-            if isinstance(result, LaunchError):
-                raise result
-            results.append(result)
-        return results
+    def run_on_all(
+        self, work: Callable[[], T], combine: Callable[[list[T]], U], group: ProcessGroup | None = None
+    ) -> U:
+        """What rank 0 makes of every rank's result of `work`, on every rank. If one raises a LaunchError, all do."""
+        outcomes = self.gather(_outcome_of(work), group)
+
+        def combined() -> U:
+            for outcome in outcomes:
+                if isinstance(outcome, LaunchError):
+                    raise outcome
+            return combine(cast(list[T], outcomes))
+
+        return self.run_on_main(combined, group)
 
     def run_on_main(self, work: Callable[[], T], group: ProcessGroup | None = None) -> T:
         """Rank 0's result of `work`, or its LaunchError, on every rank."""
@@ -170,6 +197,8 @@ def init_distributed(parallel: ParallelSettings) -> DistributedContext:
     """Joins the ranks that torchrun's variables describe. Without those, this process is the only one."""
     device = choose_device()
     dims = ParallelDims.of(parallel, int(os.environ.get("WORLD_SIZE", 1)))
+    if dims.world_size > MOST_RANKS_CONNECTED_AT_ONCE:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         if dims.world_size == 1:
@@ -177,10 +206,7 @@ def init_distributed(parallel: ParallelSettings) -> DistributedContext:
             dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
         else:
             dist.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
-    mesh = init_device_mesh(device.type, tuple(dims.mesh_shape.values()), mesh_dim_names=tuple(dims.mesh_shape))
-    for group in mesh.get_all_groups():  # They would have torch's default, which for NCCL is 10 minutes.
-        if dist.get_backend(group) in ("nccl", "gloo"):
-            group.set_timeout(COLLECTIVE_TIMEOUT)
+    mesh = _new_mesh(device, dims.mesh_shape)
     return DistributedContext(
         device=device,
         dims=dims,
@@ -188,7 +214,33 @@ def init_distributed(parallel: ParallelSettings) -> DistributedContext:
         local_rank=int(os.environ.get("LOCAL_RANK", 0)),
         mesh=mesh,
         control_group=new_control_group(dims),
+        cp_group=_new_cp_group(device, dims) if dims.cp > 1 else None,
+        expert_mesh=_new_mesh(device, dims.expert_mesh_shape) if dims.ep > 1 else None,
     )
+
+
+def _new_mesh(device: torch.device, shape: dict[str, int]) -> DeviceMesh:
+    mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    for group in mesh.get_all_groups():
+        _prepare(group, device)
+    return mesh
+
+
+def _new_cp_group(device: torch.device, dims: ParallelDims) -> ProcessGroup:
+    span = dims.ranks_per_row
+    firsts = [first + tp_rank for first in range(0, dims.world_size, span) for tp_rank in range(dims.tp)]
+    own, _ = dist.new_subgroups_by_enumeration([list(range(first, first + span, dims.tp)) for first in firsts])
+    _prepare(own, device)
+    return cast(ProcessGroup, own)
+
+
+def _prepare(group: ProcessGroup, device: torch.device) -> None:
+    backend = dist.get_backend(group)
+    if backend in ("nccl", "gloo"):
+        group.set_timeout(COLLECTIVE_TIMEOUT)  # It would have torch's default, which for NCCL is 10 minutes.
+    if backend == "nccl" and group.size() > 1:
+        # NCCL takes its buffers at a group's first use, which would be when memory is fullest.
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
 
 
 def new_control_group(dims: ParallelDims) -> ProcessGroup | None:

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.expert_parallel import is_stack_of_experts
+from launcher.pretrain.distributed.shards import local_shard
+from launcher.pretrain.distributed.tensor_parallel import partial_parameters, reduce_replicated_gradients
 from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.lora.layers import Lora
 from launcher.pretrain.model.structure import stored_tensors, trained_parameters
@@ -67,9 +71,29 @@ class ParallelModel:
         for unit in self._fsdp_units:
             unit.reshard()
 
+    @torch.no_grad()
+    def finish_gradients(self) -> None:
+        """After a step's last backward pass and `reshard`: what FSDP's own reduction has left to do."""
+        dims = self.context.dims
+        if dims.tp > 1:
+            reduce_replicated_gradients(self.hf_model, self._partial_parameters, self.context)
+        if dims.ep > 1 and dims.ep != dims.tp:
+            # The experts have seen the tokens of all ranks too, but FSDP has divided their sum by other ranks.
+            for experts in self._stacks_of_experts:
+                for grad in (stack.grad for stack in experts.parameters() if stack.grad is not None):
+                    local_shard(grad).mul_(dims.tp / dims.ep)
+
     @functools.cached_property
     def _fsdp_units(self) -> list[FSDPModule]:
         return [module for module in self.root.modules() if isinstance(module, FSDPModule)]
+
+    @functools.cached_property
+    def _partial_parameters(self) -> frozenset[str]:
+        return partial_parameters(self.hf_model, self.context.dims.tp)
+
+    @functools.cached_property
+    def _stacks_of_experts(self) -> list[nn.Module]:
+        return list(filter(is_stack_of_experts, self.root.modules()))
 
     def set_gradient_sync(self, is_last_micro_batch: bool) -> None:
         """Puts off, until a step's last micro-batch, whichever reduction and resharding memory allows."""

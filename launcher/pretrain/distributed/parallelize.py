@@ -2,24 +2,32 @@
 
 import functools
 import zlib
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from transformers import PreTrainedModel
 
 from launcher import progress
 from launcher.config.training import Precision
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.distributed.expert_parallel import (
+    apply_expert_parallel,
+    is_stack_of_experts,
+    keep_idle_experts_in_step,
+)
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
+from launcher.pretrain.distributed.shards import local_shard, own_region
 from launcher.pretrain.distributed.tensor_parallel import apply_tensor_parallel, tensor_parallel_plan
+from launcher.pretrain.distributed.vocabulary_parallel import split_vocabulary
 from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.lora.layers import Lora, apply_lora
 from launcher.pretrain.model.build import cast_constants
-from launcher.pretrain.model.head import SeparateHead, is_plain_head
+from launcher.pretrain.model.head import Head, is_plain_head
 from launcher.pretrain.model.recipe import ModelRecipe
-from launcher.pretrain.model.structure import DTYPES, blocks_of
+from launcher.pretrain.model.structure import DTYPES, blocks_of, stored_tensors
 from launcher.pretrain.model.tensor_files import LazyWeights
 from launcher.pretrain.model.tying import tied_names
 from launcher.pretrain.seeding import seed_generators
@@ -42,10 +50,12 @@ def parallelize(
     """Takes a model whose matrices are on the meta device. What `pretrained` lacks is initialised by `recipe`.
 
     A rank holds one whole block at most. Each is drawn whole, from a seed of its own, so the weights do not depend
-    on the number of ranks.
+    on the number of ranks. Of `pretrained`, a rank reads only its own shards.
     """
-    tp_plan = tensor_parallel_plan(model.config, context.dims.tp)
+    dims = context.dims
+    tp_plan = tensor_parallel_plan(model.config, dims.tp)
     uses_fsdp = context.world_size > 1 or offload or (precision != "fp32" and not keeps_weights and not lora)
+    apply_fsdp = functools.partial(_apply_fsdp, context=context, precision=precision, offload=offload)
 
     def materialize(prefix: str, modules: dict[str, nn.Module]) -> None:
         tensors = _allocate(modules, context.device)
@@ -53,10 +63,8 @@ def parallelize(
         if not parameter_names <= pretrained.keys():
             seed_generators(context.device, seed, zlib.crc32(prefix.encode()))
             recipe.init_weights(model, modules)
-        for name in tensors.keys() & pretrained.keys():
-            tensors[name].copy_(pretrained[name].read())
         if lora:
-            apply_lora(model, modules, lora, pretrained, seed, DTYPES[precision])
+            apply_lora(model, modules, lora, seed, DTYPES[precision])
 
     cast_constants(model, DTYPES[precision])
     blocks = _separable_blocks(model)
@@ -64,24 +72,45 @@ def parallelize(
     outside_blocks = {name: module for name, module in model.named_modules() if module not in in_blocks}
     for prefix, block in blocks.items():
         materialize(prefix, dict(block.named_modules(prefix=prefix)))
-        apply_tensor_parallel(dict(block.named_modules(prefix=prefix)), tp_plan, context)
+        modules = dict(block.named_modules(prefix=prefix))  # Now with its adapters.
+        apply_tensor_parallel(modules, tp_plan, context)
+        keep_idle_experts_in_step(modules)
+        stacks = list(filter(is_stack_of_experts, modules.values())) if dims.ep > 1 else []
+        for experts in stacks:
+            apply_expert_parallel(experts, context)
+            apply_fsdp(experts, stays_gathered=keeps_weights, of_experts=True)
         if uses_fsdp:
-            _apply_fsdp(block, context, precision, offload, keeps_weights)
+            apply_fsdp(block, stays_gathered=keeps_weights)
+        if stacks:  # They are gathered while attention works.
+            cast(FSDPModule, block).set_modules_to_forward_prefetch(cast(list[FSDPModule], stacks))
         progress.report(phase=progress.STARTING)
 
     root = RootModule(model)
     materialize("", outside_blocks)
-    if _has_separable_ends(model) and context.dims.dp_shard > 1:
+    if dims.tp > 1:
+        split_vocabulary(model, context)
+    if _has_separable_ends(model) and dims.dp_shard > 1:
         # The head's gradient is then reduced while the blocks work, and neither matrix is whole meanwhile.
         head = model.get_output_embeddings()
-        head.__class__ = SeparateHead
-        _apply_fsdp(model.get_input_embeddings(), context, precision, offload, keeps_weights)
-        _apply_fsdp(head, context, precision, offload, stays_gathered=True)
+        if not isinstance(head, Head):
+            head.__class__ = Head
+        apply_fsdp(model.get_input_embeddings(), stays_gathered=keeps_weights)
+        apply_fsdp(head, stays_gathered=True)
     if uses_fsdp:
-        _apply_fsdp(root, context, precision, offload, stays_gathered=True)
+        apply_fsdp(root, stays_gathered=True)
+    _read_own_shards(model, pretrained)
     progress.report(phase=progress.STARTING)
     working_copies = WorkingCopies(model, DTYPES[precision]) if precision != "fp32" and not uses_fsdp else None
     return ParallelModel(root, context, keeps_weights, working_copies, lora)
+
+
+def _read_own_shards(model: PreTrainedModel, pretrained: LazyWeights) -> None:
+    tensors = stored_tensors(model)
+    for name in filter(pretrained.__contains__, tensors):
+        shard = local_shard(tensors[name])
+        if shard.numel():
+            shard.copy_(pretrained[name].read_part(own_region(tensors[name])))
+        progress.report(phase=progress.STARTING)
 
 
 def _separable_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -120,13 +149,20 @@ def _allocate(modules: dict[str, nn.Module], device: torch.device) -> dict[str, 
 
 
 def _apply_fsdp(
-    module: nn.Module, context: DistributedContext, precision: Precision, offload: bool, stays_gathered: bool
+    module: nn.Module,
+    *,
+    context: DistributedContext,
+    precision: Precision,
+    offload: bool,
+    stays_gathered: bool,
+    of_experts: bool = False,
 ) -> None:
     """`stays_gathered` is from its forward pass to its backward pass."""
+    mesh = context.fsdp_mesh(of_experts)
     fully_shard(
         module,
-        mesh=context.dp_mesh,
-        shard_placement_fn=functools.partial(_unpadded_placement, shards=context.dims.dp_shard),
+        mesh=mesh,
+        shard_placement_fn=functools.partial(_unpadded_placement, shards=mesh.shape[-1]),
         reshard_after_forward=not stays_gathered,
         mp_policy=MixedPrecisionPolicy(DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(pin_memory=context.on_gpu) if offload else OffloadPolicy(),
@@ -138,6 +174,6 @@ def _unpadded_placement(parameter: nn.Parameter, shards: int) -> Shard | None:
 
     None is FSDP's own choice: the first dimension, which alone it can pad.
     """
-    if parameter.ndim != 3 or isinstance(parameter, DTensor):
+    if parameter.ndim != 3:
         return None
-    return next((Shard(dim) for dim, size in enumerate(parameter.shape) if size % shards == 0), None)
+    return next((Shard(dim) for dim, size in enumerate(local_shard(parameter).shape) if size % shards == 0), None)

@@ -46,8 +46,8 @@ def identify(name: str, weights: LazyWeights, context: DistributedContext) -> Ba
             progress.report(phase=progress.current_phase())
         return checksums
 
-    checksums = {key: one for share in context.run_on_all(own_share) for key, one in share.items()}
-    return BaseWeights(name=os.path.abspath(name) if os.path.exists(name) else name, checksum=digest(checksums))
+    checksum = context.run_on_all(own_share, lambda shares: digest({key: one[key] for one in shares for key in one}))
+    return BaseWeights(name=os.path.abspath(name) if os.path.exists(name) else name, checksum=checksum)
 
 
 def open_base_of(

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from launcher.config.lora import ModelLayers, short_names
+from launcher.pretrain.distributed.shards import Region
 from launcher.pretrain.model.structure import blocks_of
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
 from launcher.pretrain.model.tying import tied_names
@@ -94,26 +95,28 @@ def describe_lora(model: PreTrainedModel, adapter: Adapter) -> str:
     )
 
 
-def _as_out_by_in(layer: nn.Module, matrix: Tensor) -> Tensor:
+def _is_transposed(layer: nn.Module) -> bool:
     """GPT-2's layers hold their matrices the other way round."""
-    return matrix.T if isinstance(getattr(layer, "base_layer", layer), Conv1D) else matrix
+    return isinstance(getattr(layer, "base_layer", layer), Conv1D)
+
+
+def _as_out_by_in(layer: nn.Module, matrix: Tensor) -> Tensor:
+    return matrix.T if _is_transposed(layer) else matrix
 
 
 @torch.no_grad()
 def apply_lora(
-    model: PreTrainedModel, modules: dict[str, nn.Module], lora: Lora, start: LazyWeights, seed: int, dtype: torch.dtype
+    model: PreTrainedModel, modules: dict[str, nn.Module], lora: Lora, seed: int, dtype: torch.dtype
 ) -> None:
-    """Adapts and freezes `modules`, one part of `model` that has its weights. What is frozen stays only in `dtype`.
+    """Adapts and freezes `modules`, one part of `model` that has its memory. What is frozen stays only in `dtype`.
 
-    An adapter that `start` lacks is drawn on the CPU from its layer's name, so that it is the same on any layout.
+    An adapter is drawn on the CPU from its layer's name, so that it is the same on any layout.
     """
     trained = {parameter for name in lora.adapter.whole if name in modules for parameter in modules[name].parameters()}
     frozen = {one for module in modules.values() for one in module.parameters(recurse=False)} - trained
     for name in filter(modules.__contains__, lora.adapter.adapted):
         seed_generators(torch.device("cpu"), seed, zlib.crc32(name.encode()))
         model.set_submodule(name, _with_adapter(modules[name], lora))
-        for matrix in filter(start.__contains__, matrix_names(name)):
-            model.get_parameter(matrix).copy_(start[matrix].read())
     for parameter in frozen:
         parameter.requires_grad_(False)
         if parameter.is_floating_point():
@@ -151,10 +154,12 @@ def merged(
     A frozen matrix is rounded to `held_in` first, and the sum is made in fp32.
     """
 
-    def read(layer: str) -> Tensor:
-        weight = weights[f"{layer}.weight"].read().to(held_in).float()
+    def read(layer: str, region: Region) -> Tensor:
+        weight = weights[f"{layer}.weight"].read_part(region).to(held_in).float()
         down, up = (weights[name].read().float() for name in matrix_names(layer))
-        return weight + _as_out_by_in(model.get_submodule(layer), adapter.scale * up @ down)
+        module = model.get_submodule(layer)
+        outputs, inputs = region[::-1] if _is_transposed(module) else region
+        return weight + _as_out_by_in(module, adapter.scale * up[outputs] @ down[:, inputs])
 
     sums = {
         f"{layer}.weight": LazyTensor(weights[f"{layer}.weight"].meta.float(), functools.partial(read, layer))

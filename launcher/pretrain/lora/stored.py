@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from launcher.config.lora import ChosenLayers
-from launcher.config.model_folder import ADAPTER_CONFIG_NAME, local_file
+from launcher.config.model_folder import ADAPTER_CONFIG_NAME, check_has_peft, local_file
 from launcher.errors import InputError, first_line
 from launcher.pretrain.lora.layers import layers_of, matrix_names
 from launcher.pretrain.model.fm9g import fm9g_weights_file, name_from_fm9g
@@ -71,6 +72,21 @@ def open_adapter(source: str, model: PreTrainedModel) -> StoredAdapter:
     # rsLoRA divides by the root of r, where LoRA divides by r.
     alpha = config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
     return _fitted(source, tensors, model, alpha)
+
+
+def covers_its_targets(source: str, stored: StoredAdapter, model: PreTrainedModel) -> bool:
+    """Whether a peft adapter has matrices for just those layers, and of that rank, which its config names."""
+    check_has_peft(f"The adapter {source}")
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of keys from another version.
+        config = LoraConfig.from_pretrained(source)
+    if not config.target_modules or config.r != stored.r or bool(config.modules_to_save) != bool(stored.layers.whole):
+        return False
+    named = {name for name, _ in model.named_modules() if check_target_module_exists(config, name)}
+    return named == set(stored.layers.adapted)
 
 
 def _peft_weights_file(source: str) -> Path:

@@ -12,7 +12,6 @@ from launcher.config.lora import layer_words, short_names
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError
-from launcher.pretrain.distributed.tensor_parallel import tp_share
 from launcher.pretrain.lora.layers import Lora
 from launcher.pretrain.objective import NextTokenObjective
 
@@ -47,7 +46,7 @@ def try_lora(objective: NextTokenObjective, lora: Lora, rows: Mixture, tokenizer
     if lora.adapter.whole or not lora.base.name:
         return
     by_token = defaultdict(list)
-    own = list(zip(tp_share(batch.targets, model.context).tolist(), losses.tolist(), strict=True))
+    own = list(zip(batch.targets.tolist(), losses.tolist(), strict=True))
     for share in model.context.all_gather([(token, loss) for token, loss in own if token in tokenizer.marks]):
         for token, loss in share:
             by_token[token].append(loss)

@@ -1,6 +1,6 @@
 """Noticing a rank that is steadily slower than the rest.
 
-Collectives make every rank's step take equally long, so this compares only work that has none: the loss,
+Collectives make every rank's step take equally long, so this compares only work that has none: the head's product,
 for the device's speed, and the wait for data, for the host's and the file system's.
 """
 
@@ -25,7 +25,7 @@ EXTRA_WAIT_SHARE = 0.15
 
 
 class Stopwatch:
-    """Times work on the device without waiting for it. It does nothing on a lone rank, or in an evaluation."""
+    """Times work on the device without waiting for it. It does nothing on a lone rank."""
 
     def __init__(self, context: DistributedContext) -> None:
         self.context = context
@@ -35,7 +35,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def timing(self, tokens: int) -> Iterator[None]:
-        if self.context.world_size == 1 or not torch.is_grad_enabled():
+        if self.context.world_size == 1:
             yield
             return
         if self.context.on_gpu:
@@ -83,7 +83,7 @@ class StragglerDetector:
         self._slow_windows: dict[int, int] = {}  # In a row, by rank.
 
     def record_step(self, step: int, seconds: float, data_seconds: float) -> list[SlowRank]:
-        """Every rank calls this after each step. Returns the ranks that are newly found slow."""
+        """Every rank calls this after each step. Rank 0 gets the ranks that are newly found slow."""
         self._steps += 1
         self._seconds += seconds
         self._data_seconds += data_seconds
@@ -96,7 +96,8 @@ class StragglerDetector:
         )
         self._seconds = 0.0
         self._data_seconds = 0.0
-        return self.compare(step, self.context.all_gather(own))
+        timings = self.context.gather(own)
+        return self.compare(step, timings) if timings else []
 
     def compare(self, step: int, timings: list[RankTiming]) -> list[SlowRank]:
         """Takes one window's timings, in the order of the ranks."""

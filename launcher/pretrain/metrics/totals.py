@@ -10,7 +10,6 @@ from torch import Tensor
 from launcher import progress
 from launcher.data.cache.blocks import CacheError
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.pretrain.distributed.tensor_parallel import tp_share
 from launcher.pretrain.model.inputs import MicroBatch
 from launcher.pretrain.model.routing import Balance
 
@@ -111,15 +110,16 @@ class Accumulator:
         self._balances: list[Balance] = []
 
     def add(self, batch: MicroBatch, losses: Tensor, balance: Balance | None = None) -> None:
-        """`losses` are those of this rank's share of the batch's targets."""
-        target_tasks = tp_share(self.context.to_device(batch.target_tasks), self.context)  # (targets,)
-        task_numbers = torch.arange(len(self.tasks), device=target_tasks.device)
-        is_of_task = target_tasks == task_numbers.unsqueeze(1)  # (tasks, targets)
-        self._by_task += torch.stack([(is_of_task * losses.double()).sum(1), is_of_task.sum(1)])
+        """`losses` are those of the batch's targets."""
         self._error = self._error or batch.error
         if balance:
             self._balances.append(Balance(balance.loss.detach(), balance.assignments))
-        if self.context.tp_rank == 0:  # The others see the same rows.
+        if self.context.tp_rank == 0:  # The others have the same losses.
+            target_tasks = self.context.to_device(batch.target_tasks)  # (targets,)
+            task_numbers = torch.arange(len(self.tasks), device=target_tasks.device)
+            is_of_task = target_tasks == task_numbers.unsqueeze(1)  # (tasks, targets)
+            self._by_task += torch.stack([(is_of_task * losses.double()).sum(1), is_of_task.sum(1)])
+        if self.context.is_first_of_its_rows:
             self._tokens += batch.tokens
             self._attention_pairs += batch.attention_pairs
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, PreTrainedModel
 
+from launcher.pretrain.distributed.context_parallel import to_own_heads, to_own_tokens
 from launcher.pretrain.model.attention_cpu import cpu_attention
 from launcher.pretrain.model.attention_gpu import flash_attention, full_row_attention, softcap_attention
 from launcher.pretrain.model.attention_plain import attention_by_document
@@ -38,6 +40,8 @@ class Documents:
     """No document is longer."""
     kernels: AttentionKernels
     """Those that suit these documents: `full_rows` only if each has `max_length` tokens."""
+    cp_group: ProcessGroup | None = None
+    """The ranks that each give the model an equal run of these documents' tokens."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ def varlen_attention(
 ) -> tuple[Tensor, None]:
     """Follows transformers' attention interface. Returns (1, tokens, heads, value_dim), and no attention weights."""
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if documents.cp_group is not None:
+        query, key, value = (to_own_heads(tensor, documents.cp_group) for tensor in (query, key, value))
     heads, head_dim = query.shape[1:]
     scale = scaling or head_dim**-0.5
     window = sliding_window if sliding_window and sliding_window < documents.max_length else None
@@ -107,6 +113,8 @@ def varlen_attention(
         output = attention_by_document(
             query, key, value, documents.cu_seqlens, scale=scale, dropout=dropout, window=window, softcap=softcap
         )
+    if documents.cp_group is not None:
+        output = to_own_tokens(output, documents.cp_group)
     return output.unsqueeze(0), None
 
 

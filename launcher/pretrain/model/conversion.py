@@ -15,6 +15,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from launcher.errors import InputError, first_line
+from launcher.pretrain.distributed.shards import Region
+from launcher.pretrain.model.deferred import Deferred, lazy_of
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
 
 
@@ -57,10 +59,10 @@ def as_in_memory(stored: LazyWeights, model: PreTrainedModel, source: str) -> La
 
     @functools.lru_cache(maxsize=1)  # The parts of a tensor that is split are asked for one after the other.
     def convert(conversion: _Conversion) -> dict[str, Tensor]:
-        return conversion.apply(model, lambda tensor: tensor.read())
+        return conversion.apply(model, Deferred)
 
-    def read(conversion: _Conversion, name: str) -> Tensor:
-        return convert(conversion)[name]
+    def read(conversion: _Conversion, name: str, region: Region) -> Tensor:
+        return lazy_of(convert(conversion)[name]).read_part(region)
 
     for conversion in conversions.values():
         try:

@@ -23,7 +23,10 @@ FIRST_ORDINARY_ID = 3
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What one rank puts through the model at once. It is on the host, and pinned if a GPU is to read it."""
+    """What one rank puts through the model at once. It is on the host, and pinned if a GPU is to read it.
+
+    Under context parallelism it has a run of the positions, and their targets. The rest is said of the whole rows.
+    """
 
     input_ids: Tensor
     """(rows, length), padded. Under Isolation.VARLEN all rows are laid end to end as one."""
@@ -55,6 +58,8 @@ class Collator:
     kernels: AttentionKernels = AttentionKernels()  # noqa: RUF009 (it is frozen)
     fixed_rows: int | None = None
     """Pads every batch to this many full rows, so that compiled code sees one shape."""
+    splits_rows: bool = False
+    """Whether each context-parallel rank takes only its own run of the positions. That needs Isolation.VARLEN."""
 
     def collate(self, batch: Batch) -> MicroBatch:
         """Host-side work, for the loader's threads. A rank with no rows still takes part, on padding alone."""
@@ -73,18 +78,20 @@ class Collator:
         input_ids[indices] = batch.inputs
         position_ids = np.zeros(rows * length, np.int64)
         position_ids[indices] = batch.positions
-        has_target = batch.targets != IGNORED
+        # The targets are those of the whole rows, so none is lost at a cut.
+        own = self._own_positions(rows * length)
+        has_target = (batch.targets != IGNORED) & (own.start <= indices) & (indices < own.stop)
         token_tasks = np.repeat(np.array(batch.row_tasks, np.int64), row_lengths)
         return MicroBatch(
-            input_ids=self._host_tensor(input_ids.reshape(rows, length)),
-            position_ids=self._host_tensor(position_ids.reshape(rows, length)),
+            input_ids=self._host_tensor(input_ids[own].reshape(rows, -1)),
+            position_ids=self._host_tensor(position_ids[own].reshape(rows, -1)),
             cu_seqlens=self._host_tensor(self._cu_seqlens(batch.document_lengths, rows * length)),
-            target_indices=self._host_tensor(indices[has_target]),
+            target_indices=self._host_tensor(indices[has_target] - own.start),
             targets=self._host_tensor(batch.targets[has_target]),
             target_tasks=self._host_tensor(token_tasks[has_target]),
             tokens=tokens,
             attention_pairs=sum(size * size for size in batch.document_lengths),
-            row_bounds=self._host_tensor(np.stack([row_starts, row_starts + row_lengths], 1)),
+            row_bounds=self._host_tensor(np.stack([row_starts, row_starts + row_lengths], 1) - own.start),
         )
 
     def model_kwargs(self, batch: MicroBatch) -> dict[str, Tensor | Documents | bool]:
@@ -97,11 +104,20 @@ class Collator:
             kwargs["documents"] = self._documents(batch)
         return kwargs
 
+    @property
+    def _parts(self) -> int:
+        return self.context.dims.cp if self.splits_rows else 1
+
+    def _own_positions(self, positions: int) -> slice:
+        size = positions // self._parts
+        start = size * (self.context.cp_rank if self.splits_rows else 0)
+        return slice(start, start + size)
+
     def _padded_shape(self, batch: Batch) -> tuple[int, int]:
         if self.isolation is Isolation.VARLEN:
-            if self.fixed_rows:
-                return 1, self.fixed_rows * self.max_length
-            return 1, PAD_TO_MULTIPLE_OF * max(1, math.ceil(len(batch.inputs) / PAD_TO_MULTIPLE_OF))
+            tokens = self.fixed_rows * self.max_length if self.fixed_rows else max(1, len(batch.inputs))
+            unit = self._parts if self.fixed_rows else math.lcm(self._parts, PAD_TO_MULTIPLE_OF)
+            return 1, unit * math.ceil(tokens / unit)
         if self.fixed_rows:
             return self.fixed_rows, self.max_length
         return max(1, len(batch.row_lengths)), max([1, *batch.row_lengths])
@@ -118,9 +134,11 @@ class Collator:
             # The number of documents is all that varies, and must not cause another compilation.
             torch._dynamo.maybe_mark_dynamic(batch.cu_seqlens, 0)
             torch._dynamo.maybe_mark_dynamic(on_device, 0)
-        has_full_rows = (len(batch.cu_seqlens) - 1) * self.max_length == batch.input_ids.numel()
+        has_full_rows = (len(batch.cu_seqlens) - 1) * self.max_length == batch.input_ids.numel() * self._parts
         kernels = self.kernels if has_full_rows else replace(self.kernels, full_rows=False)
-        return Documents(batch.cu_seqlens, on_device, self.max_length, kernels)
+        return Documents(
+            batch.cu_seqlens, on_device, self.max_length, kernels, self.context.cp_group if self.splits_rows else None
+        )
 
     def _host_tensor(self, array: NDArray[np.integer]) -> Tensor:
         tensor = torch.from_numpy(array)

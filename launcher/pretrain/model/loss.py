@@ -3,6 +3,7 @@
 Each chunk's gradients are made in the forward pass, while its logits are at hand; nothing is computed twice.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedConfig
 
+from launcher.pretrain.distributed.collectives import all_rows, with_summed_grad
 from launcher.pretrain.model.onednn import onednn_linear, onednn_weight_grad
 
 ChunkKernel = Callable[[Tensor, Tensor, float | None, int], tuple[Tensor, Tensor]]
 """From logits (tokens, columns), targets (tokens,), a soft cap and the vocabulary's size, to the losses (tokens,) and
 the logits' gradient. The columns past the vocabulary are padding."""
+Timing = Callable[[int], contextlib.AbstractContextManager[object]]
+"""Times the work on so many tokens."""
 ALIGNED_VOCABULARY = 64
 """A GPU's quickest products need sizes that are multiples of this."""
 
@@ -31,6 +36,14 @@ class LossKernels:
     pads_vocabulary: bool = False
     sums_in_product: bool = False
     """A product of 16-bit matrices adds to the fp32 gradient itself. Only CUDA has such a kernel."""
+
+
+@dataclass(frozen=True)
+class VocabularyShare:
+    """The ranks of `group` each have the head's rows for a run of the tokens. This one's begins at `first`."""
+
+    first: int
+    group: ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,10 @@ class LMHead:
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """(..., width) and (vocab, width) give (..., vocab), in fp32."""
-        logits = (hidden.to(weight.dtype) @ weight.T).float() * self.scale
+        return self.finished(hidden.to(weight.dtype) @ weight.T)
+
+    def finished(self, product: Tensor) -> Tensor:
+        logits = product.float() * self.scale
         if self.softcap:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits
@@ -61,13 +77,25 @@ def chunked_cross_entropy(
     targets: Tensor,  # (tokens,)
     head: LMHead,
     kernels: LossKernels,
+    share: VocabularyShare | None = None,
+    timing: Timing = contextlib.nullcontext,
 ) -> tuple[Tensor, Tensor]:
-    """The sum of the losses, which can be differentiated once; and each token's own, (tokens,), which cannot."""
+    """The sum of the losses, which can be differentiated once; and each token's own, (tokens,), which cannot.
+
+    With a `share`, `weight` has only its rows, and every rank of its group gets the same losses.
+    """
     hidden = hidden.to(weight.dtype)  # Mamba keeps it in fp32 up to the head.
     if head.scale != 1:
         hidden = hidden * head.scale
     needs_grad = torch.is_grad_enabled()
-    total, losses = _ChunkedCrossEntropy.apply(hidden, weight, targets, head.softcap, kernels, needs_grad)  # type: ignore[no-untyped-call]
+    kernel: ChunkKernel
+    if share:
+        hidden = with_summed_grad(hidden, share.group)
+        kernel = functools.partial(_shared_losses_and_grads, share)
+    else:  # Compiling a second kernel would take longer than most evaluations.
+        kernel = _compiled_losses_and_grads if kernels.compiled and needs_grad else losses_and_grads
+    arguments = hidden, weight, targets, head.softcap, kernel, kernels, timing if needs_grad else contextlib.nullcontext
+    total, losses = _ChunkedCrossEntropy.apply(*arguments, needs_grad)  # type: ignore[no-untyped-call]
     return total, losses
 
 
@@ -92,6 +120,31 @@ def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None, voc
     if tanh is not None:
         grad_logits *= 1 - tanh**2
     return losses.squeeze(1), grad_logits.to(dtype)
+
+
+def _shared_losses_and_grads(
+    share: VocabularyShare, logits: Tensor, targets: Tensor, softcap: float | None, vocabulary: int
+) -> tuple[Tensor, Tensor]:
+    """A ChunkKernel for a share of the columns. Only two numbers for each token cross the ranks."""
+    dtype, logits = logits.dtype, logits.float()
+    tanh = None
+    if softcap:
+        tanh = torch.tanh(logits / softcap)
+        logits = tanh * softcap
+    logits[:, vocabulary:] = -torch.inf
+    columns = targets.unsqueeze(1) - share.first  # (tokens, 1), as are the figures below.
+    is_own = (columns >= 0) & (columns < vocabulary)
+    columns = columns * is_own
+    target_logits = torch.where(is_own, logits.gather(1, columns), 0)
+    best = logits.amax(1, keepdim=True)
+    probs = logits.sub_(best).exp_()  # (tokens, columns), but for a factor.
+    own = torch.stack([best + probs.sum(1, keepdim=True).log(), target_logits])
+    log_sums, target_logits = all_rows(own.unsqueeze(0), share.group).unbind(1)  # Each (ranks, tokens, 1).
+    log_total = log_sums.logsumexp(0)
+    grad_logits = probs.mul_((best - log_total).exp()).scatter_add_(1, columns, -is_own.float())
+    if tanh is not None:
+        grad_logits *= 1 - tanh**2
+    return (log_total - target_logits.sum(0)).squeeze(1), grad_logits.to(dtype)
 
 
 def fusable_losses_and_grads(
@@ -151,7 +204,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         softcap: float | None,
+        kernel: ChunkKernel,
         kernels: LossKernels,
+        timing: Timing,
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         vocabulary = len(weight)
@@ -159,8 +214,6 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if kernels.pads_vocabulary and vocabulary % ALIGNED_VOCABULARY:
             padding = weight.new_zeros(-vocabulary % ALIGNED_VOCABULARY, weight.shape[1])
             weight = torch.cat([weight, padding])  # (columns, width)
-        # Compiling a second kernel would take longer than most evaluations.
-        kernel = _compiled_losses_and_grads if kernels.compiled and needs_grad else losses_and_grads
         linear = onednn_linear if kernels.onednn else torch.nn.functional.linear
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)  # (tokens,)
         grad_hidden = torch.empty_like(hidden)  # (tokens, width)
@@ -168,7 +221,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
         for start in range(0, len(hidden), kernels.chunk_tokens):
             chunk = slice(start, start + kernels.chunk_tokens)
-            logits = linear(hidden[chunk], weight)  # (chunk, columns)
+            with timing(len(targets[chunk])):
+                logits = linear(hidden[chunk], weight)  # (chunk, columns)
             losses[chunk], grad_logits = kernel(logits, targets[chunk], softcap, vocabulary)
             del logits  # These two are the largest tensors of a step, so each goes as soon as it can.
             if needs_grad:
@@ -188,9 +242,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.grads
         ctx.grads = None  # With no other owner, autograd takes them over without a copy.
         if grad_weight is None:
-            return grad_hidden.mul_(grad_total), None, None, None, None, None
+            return grad_hidden.mul_(grad_total), *[None] * 7
         # One pass scales it, casts it and lays it out as the weight is.
         is_as_weight = grad_weight.dtype == grad_hidden.dtype and grad_weight.is_contiguous()
         scaled = grad_weight if is_as_weight else grad_hidden.new_empty(grad_weight.shape)
         torch.mul(grad_weight, grad_total, out=scaled)
-        return grad_hidden.mul_(grad_total), scaled, None, None, None, None
+        return grad_hidden.mul_(grad_total), scaled, *[None] * 6

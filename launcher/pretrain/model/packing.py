@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from launcher.errors import InputError
 from launcher.pretrain.model.attention import AttentionCall
 from launcher.pretrain.model.structure import layer_values
 from launcher.pretrain.model.traits import Isolation
@@ -29,6 +30,11 @@ def packing_candidates(model: PreTrainedModel, max_length: int) -> list[Isolatio
     if can_swap and _layer_types(model) <= {"full_attention", "sliding_attention"} and not row_limits:
         return [Isolation.VARLEN, Isolation.POSITION_IDS]
     return [Isolation.POSITION_IDS]
+
+
+def cannot_split_rows(model: PreTrainedModel, cp_size: int) -> InputError:
+    problem = f"cp_size {cp_size}: {model.config.model_type} models mix tokens in a way that cannot be split here."
+    return InputError(problem, "Pass --cp_size 1. To save memory, use --tp_size or a shorter --max_length.")
 
 
 def _layer_types(model: PreTrainedModel) -> set[str]:

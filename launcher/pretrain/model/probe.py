@@ -1,6 +1,7 @@
 """Finding out, by trying, how a model can be trained. Packed documents leak silently in some."""
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from launcher.pretrain.model.attention import VARLEN_ATTENTION, own_attention, s
 from launcher.pretrain.model.head import is_plain_head, with_head_weight
 from launcher.pretrain.model.inputs import FIRST_ORDINARY_ID, Collator
 from launcher.pretrain.model.loss import LMHead
-from launcher.pretrain.model.packing import RECORDING_ATTENTION, AttentionCalls, packing_candidates
+from launcher.pretrain.model.packing import RECORDING_ATTENTION, AttentionCalls, cannot_split_rows, packing_candidates
 from launcher.pretrain.model.probe_pairs import probe_encoder_decoder
 from launcher.pretrain.model.routing import Routing, are_router_logits
 from launcher.pretrain.model.traits import Isolation, ModelTraits
@@ -51,6 +52,8 @@ def probe(model: ParallelModel, max_length: int, in_fp32: bool) -> ModelTraits:
     isolation = Isolation.UNPACKED
     if candidates and trials.counts_positions_from_zero():
         isolation = next(filter(trials.isolates, candidates), Isolation.UNPACKED)
+    if model.context.dims.cp > 1 and not (isolation is Isolation.VARLEN and trials.mixes_tokens_only_in_attention()):
+        raise cannot_split_rows(model.hf_model, model.context.dims.cp)
 
     set_attention(model.hf_model, trials.own_attention)
     model.root.train()
@@ -119,6 +122,16 @@ class _Trials:
         alone = self._logits(Isolation.UNPACKED, self.second)
         return agree(alone, packed, self.tolerances.other_attention, self.model.context)
 
+    def mixes_tokens_only_in_attention(self) -> bool:
+        """Whether, with an attention that gives zeros, the end of a document is blind to a change in its start."""
+        altered = np.concatenate([self.first[: self.common_length], self.second[self.common_length :]])
+        ends = [
+            self.model.run(functools.partial(self._forward, Isolation.VARLEN, one, attention=RECORDING_ATTENTION))
+            for one in (self.second, altered)
+        ]
+        end = slice(self.common_length, self.length)
+        return agree(ends[0][end], ends[1][end], self.tolerances.same_kernels, self.model.context)
+
     def matching_lm_head(self) -> LMHead | None:
         """Our head, if it makes the model's own logits of the model's last hidden state."""
         hf_model = self.model.hf_model
@@ -133,7 +146,8 @@ class _Trials:
                 return own, None
             if (layer.in_features, layer.out_features) != (hidden[0].shape[-1], own.shape[-1]):
                 return own, None
-            return own, with_head_weight(layer, hidden[0], head.logits).flatten(0, 1)
+            dtype = with_head_weight(layer, hidden[0], lambda _, weight: weight.dtype)
+            return own, head.finished(layer(hidden[0].to(dtype))).flatten(0, 1)
 
         own, ours = self.model.run(both_logits)
         return head if ours is not None and agree(own, ours, self.tolerances.other_head, self.model.context) else None

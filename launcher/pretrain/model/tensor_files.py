@@ -1,6 +1,5 @@
 """Finding a model's files of weights, and opening them without reading their tensors yet."""
 
-import functools
 import logging
 import os
 import pickle
@@ -24,6 +23,7 @@ from launcher.config.model_folder import (
     weight_names_in,
 )
 from launcher.errors import InputError, first_line
+from launcher.pretrain.distributed.shards import Region, whole_region
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +32,15 @@ logger = logging.getLogger(__name__)
 class LazyTensor:
     meta: Tensor
     """Its shape and type, with no numbers."""
-    read: Callable[[], Tensor]
+    read_part: Callable[[Region], Tensor]
 
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
-        return cls(torch.empty_like(tensor, device="meta"), tensor.detach)
+        """Of one that is mapped from a file, only the pages that a part lies in are ever read."""
+        return cls(torch.empty_like(tensor, device="meta"), tensor.detach().__getitem__)
+
+    def read(self) -> Tensor:
+        return self.read_part(whole_region(self.meta))
 
 
 LazyWeights = dict[str, LazyTensor]
@@ -100,5 +104,5 @@ def open_file(path: Path) -> LazyWeights:
 
 
 def _in_safetensors(file: safetensors.safe_open, key: str) -> LazyTensor:
-    read = functools.partial(file.get_tensor, key)
-    return LazyTensor(torch.empty_like(read(), device="meta"), read)  # The file is mapped, so this reads nothing.
+    meta = torch.empty_like(file.get_tensor(key), device="meta")  # The file is mapped, so this reads nothing.
+    return LazyTensor(meta, lambda region: file.get_tensor(key)[region])

@@ -52,6 +52,20 @@ def orthogonalised(update: Tensor) -> Tensor:
     return (wide.T if is_tall else wide).contiguous()
 
 
+def _has_whole_matrices(stack: Tensor) -> bool:
+    """Whether it is a stack that is cut only by expert, and evenly. Each rank then needs only its own."""
+    if not isinstance(stack, DTensor) or stack.ndim < 3:
+        return False
+    cuts = [
+        (one, size)
+        for one, size in zip(stack.placements, stack.device_mesh.shape, strict=True)
+        if not one.is_replicate()
+    ]
+    return (
+        all(getattr(one, "dim", None) == 0 for one, _ in cuts) and len(stack) % math.prod(size for _, size in cuts) == 0
+    )
+
+
 class Muon:
     def __init__(
         self,
@@ -88,6 +102,10 @@ class Muon:
         names = [name for name, matrix in self.matrices.items() if matrix.grad is not None]
         ranks = self.context.world_size
         try:
+            for name in [name for name in names if _has_whole_matrices(self.matrices[name])]:
+                names.remove(name)
+                update = orthogonalised(self._advance_momentum(name, skips))
+                self._apply(name, update, lr * self._lr_multipliers[name], skips)
             for start in range(0, len(names), ranks):
                 self._step_in_parallel(names[start : start + ranks], lr, skips)
         except torch.OutOfMemoryError:

@@ -94,7 +94,9 @@ class SpeedChooser:
         parallel = self.job.parallel
         given = parallel.recomputation, parallel.compile, parallel.loss_chunk, parallel.matmul_library, parallel.float8
         tuning = [one for one in (self.adapter, self.job.batch.max_target_length) if one]
-        return digest([device, self.context.dims.mesh_shape, batch, model, given, *tuning])
+        dims = self.context.dims
+        splits = [(dims.cp, dims.ep)] if dims.cp * dims.ep > 1 else []  # Left out, as in the records that exist.
+        return digest([device, dims.mesh_shape, batch, model, given, *tuning, *splits])
 
     def _own_memory(self) -> float:
         if self.context.on_gpu:

@@ -28,7 +28,8 @@ def compile_if_sound(model: ParallelModel, collator: Collator, batch: MicroBatch
     def trial(index: int, *args: Any, **kwargs: Any) -> Any:
         if not problems:
             compare = functools.partial(_block_differs, blocks[index], fast[index], plain[index], args, kwargs)
-            problems.extend(filter(None, [problem_of(compare, tolerance)]))
+            # A block may have collectives, so all ranks give up at the same one.
+            problems.extend(filter(None, model.context.all_gather(problem_of(compare, tolerance))))
         progress.report(phase=progress.COMPILING)
         return plain[index](*args, **kwargs)
 

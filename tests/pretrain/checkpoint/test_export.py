@@ -1,15 +1,25 @@
+import errno
 import json
+import os
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM
 
-from launcher.errors import InputError
+from launcher.errors import InputError, LaunchError
+from launcher.pretrain.checkpoint import export_files
+from launcher.pretrain.checkpoint.safetensors_file import DTYPE_NAMES, SafetensorsFile
+from launcher.runs.integrity import checksum_damage
+from launcher.runs.manifest import ExportMark
 from tests.pretrain.helpers import (
     SMALL,
     export,
 )
-from tests.support.training import paths, train
+from tests.pretrain.model.comparison import assert_same_tensors
+from tests.pretrain.ranks import call_on_ranks, on_ranks, train_as_rank
+from tests.support.training import entry_args, paths, train
 
 
 def test_a_large_export_is_split_into_files(monkeypatch):
@@ -32,3 +42,47 @@ def test_a_model_with_other_maths_is_not_exported_as_fm9g():
     train(model={"model_type": "gpt2", **SMALL}, train_iters=1)
     with pytest.raises(InputError, match="FM9G has no model with the maths of this gpt2"):
         export(format="fm9g")
+
+
+def test_a_file_that_is_written_in_parts_has_the_librarys_own_bytes():
+    tensors = {f"{number}.é": (torch.randn(3, number) * 9).to(dtype) for number, dtype in enumerate(DTYPE_NAMES)}
+    tensors |= {"transposed": torch.randn(2, 5).T, "scalar": torch.tensor(2.0)}
+    file = SafetensorsFile(Path("ours"), {name: tensor.to("meta") for name, tensor in tensors.items()})
+    for name, tensor in tensors.items():
+        file.write({name: tensor})
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    assert Path("ours").read_bytes() == safetensors.torch.save(contiguous, {"format": "pt"})
+
+
+def export_in_small_files(args, full_rank):
+    """Returns the files that this rank wrote, and the error that it ended with."""
+    written, write = set(), SafetensorsFile.write
+
+    def watched(file, tensors):
+        if os.environ["RANK"] == full_rank:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        written.add(file.path.name)
+        write(file, tensors)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(export_files, "MAX_FILE_PARAMETERS", 10_000)
+        patch.setattr(SafetensorsFile, "write", watched)
+        try:
+            train_as_rank(args)
+        except LaunchError as error:
+            return written, error.message
+    return written, None
+
+
+@pytest.mark.slow
+@on_ranks
+def test_ranks_share_the_files_and_a_failure_of_one_is_everyones():
+    args = entry_args(model={"num_layers": 4}, n_gpus=2, train_iters=1)
+    assert all("disk is full" in error for _, error in call_on_ranks(2, export_in_small_files, args, "1"))
+    assert [path.name for path in paths().checkpoints.iterdir()] == ["1"]
+    (first, _), (second, _) = call_on_ranks(2, export_in_small_files, args, None)
+    assert (len(first), len(second), first & second) == (3, 2, set())
+    mark = ExportMark.read(paths().final / "fmlaunch.json")
+    assert mark.weight_files.keys() == first | second
+    assert not checksum_damage(paths().final, mark.files)
+    assert_same_tensors(paths().final, export())

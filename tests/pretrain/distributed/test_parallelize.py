@@ -23,6 +23,12 @@ LAYOUTS = {
     "split": (2, {"tp_size": 2, "eval_iters": 2, "batch_size": 4}),
     "sharded and split": (4, {"tp_size": 2, "async_save": True, "save_iters": 3, "use_checkpoint": 1, "batch_size": 4}),
     "sharded and replicated": (4, {"replicas": 2, "batch_size": 1}),
+    "rows split": (2, {"cp_size": 2, "eval_iters": 2, "batch_size": 4}),
+    "rows split among more ranks than key heads": (4, {"cp_size": 4, "use_checkpoint": 1, "batch_size": 4}),
+    "rows split and sharded": (4, {"cp_size": 2, "batch_size": 2}),
+    "rows split and replicated": (4, {"cp_size": 2, "replicas": 4, "batch_size": 4}),
+    "rows and layers split": (4, {"cp_size": 2, "tp_size": 2, "batch_size": 8}),
+    "split and replicated": (4, {"tp_size": 2, "replicas": 2, "batch_size": 4}),
 }
 
 

@@ -116,6 +116,7 @@ def train_and_show_shards(args):
         (4, {"batch_size": 1, "async_save": True, "save_iters": 3}),
         (2, {"batch_size": 4, "optimizer": "muon"}),
         (2, {"batch_size": 4, "lora_r": 2}),
+        (2, {"batch_size": 4, "cp_size": 2}),
     ],
     ids=str,
 )
