@@ -163,7 +163,7 @@ def test_the_shipped_mixture_has_qwen3_30b_a3bs_counts_and_splitting_its_experts
     report = plan("--config=30b-a3b")
     assert (report["parameters"], report["active_parameters"]) == (30_532_122_624, 3_353_032_704)
     assert (report["gpu"]["count"], report["fits"]) == (16, True)
-    few_rows = ["--config=30b-a3b", "--global_batch_size=16"]
+    few_rows = ["--config=30b-a3b", "--global_batch_size=16", "--batch_size=1"]
     sharded = plan(*few_rows, "--ep_size=1")
     assert "--ep_size 1 " not in sharded["fastest"]
     assert sharded["fastest_gain"] > plan(*few_rows)["fastest_gain"] >= 1

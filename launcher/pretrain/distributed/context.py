@@ -3,6 +3,7 @@
 The supervisor's diagnosis of a hang takes a rank whose stack ends in this file for one that only waits for another.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,8 +74,9 @@ class DistributedContext:
     def tp_rank(self) -> int:
         return self.dims.tp_rank(self.rank)
 
-    @property
+    @functools.cached_property
     def tp_mesh(self) -> DeviceMesh:
+        """Always the same object, or the compiler would take each block for another."""
         assert self.mesh
         return self.mesh["tp"]
 
