@@ -44,7 +44,7 @@ def check_split(config: Config, parallel: ParallelSettings, world_size: int, max
 def _check(key: str, size: int, count: int, what: str, largest: int) -> None:
     if count % size:
         raise InputError(
-            f"{key} {size} does not divide {what}.", f"On these ranks, use one of {listed(divisors(largest))}."
+            f"{key} {size} does not divide {what}.", f"These suit the model and the ranks: {listed(divisors(largest))}."
         )
 
 

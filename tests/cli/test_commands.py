@@ -34,7 +34,7 @@ def test_a_launch_shows_what_differs_and_on_request_everything(fm):
     ("typed", "expected"),
     [
         ("--batch_s", {"--batch_size"}),
-        ("--config ", {"tiny", "8b", "2.4b", "mine"}),
+        ("--config ", {"tiny", "8b", "8b-512k", "2.4b", "30b-a3b", "mine"}),
         ("plan --flash n", {"none"}),
         ("sta", {"status"}),
     ],

@@ -248,6 +248,6 @@ def test_a_damaged_export_is_no_starting_point():
 def test_a_damaged_version_is_not_taken_for_a_later_one():
     unbroken = train(train_iters=4, save_iters=2)
     manifest = paths().checkpoints / "4/checkpoint.json"
-    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
+    manifest.write_text(manifest.read_text().replace('"format": 3', '"format": 4'))
     assert steps_kept() == [2]
     assert train(train_iters=4, save_iters=2) == unbroken

@@ -132,6 +132,8 @@ def test_every_training_setting_reaches_the_entry_point():
         "tp_size": {"tp_size": 2, "n_gpus": 2},
         "max_target_length": {"max_target_length": 7, "model": {"model_type": "t5"}},
         "replicas": {"replicas": 2, "n_gpus": 2},
+        "cp_size": {"cp_size": 2, "n_gpus": 2},
+        "ep_size": {"ep_size": 2, "n_gpus": 2, "model": {"model_type": "mixtral"}},
     }
     write(Path(unusual_value(JOB_SPECS["dataset_dir"]), "dataset_info.json"), {})
     for key, spec in JOB_SPECS.items():

@@ -208,10 +208,10 @@ LONGROPE = {"rope_scaling": {"rope_type": "longrope", "original_max_position_emb
 @pytest.mark.parametrize(
     ("flags", "changes", "words"),
     [
-        (["--ep_size=3", "--n_gpus=6"], {}, ["128 experts", "one of 1, 2, 4."]),
-        (["--cp_size=3", "--n_gpus=6", "--ep_size=1"], {}, ["32 heads", "one of 1, 2, 4."]),
-        (["--cp_size=16", "--tp_size=4", "--nnodes=8"], {}, ["8 heads that tp_size 4 leaves", "one of 1, 2, 4, 8."]),
-        (["--tp_size=8"], {}, ["num_key_value_heads, 4", "one of 1, 2, 4."]),
+        (["--ep_size=3", "--n_gpus=6"], {}, ["128 experts", "ranks: 1, 2, 4."]),
+        (["--cp_size=3", "--n_gpus=6", "--ep_size=1"], {}, ["32 heads", "ranks: 1, 2, 4."]),
+        (["--cp_size=16", "--tp_size=4", "--nnodes=8"], {}, ["8 heads that tp_size 4 leaves", "ranks: 1, 2, 4, 8."]),
+        (["--tp_size=8"], {}, ["num_key_value_heads, 4", "ranks: 1, 2, 4."]),
         (["--ep_size=32"], {}, ["16 processes", "1, 2, 4, 8, 16."]),
         (["--compile=1"], {}, ["compile does not go with ep_size"]),
         ([], {"model_type": "qwen3", "intermediate_size": 64}, ["this model is dense"]),

@@ -19,4 +19,4 @@ def test_another_entry_point_gets_the_arguments_that_the_wrapper_gave(case, dry)
 def test_the_bundled_entry_point_gets_the_same_flags_and_new_ones_after_them(dry):
     old, new = (dry("--offload", "--grad_accum=2", *more)["entry_args"] for more in (["--entry=x.py"], []))
     old, new = ([word for word in words if word.startswith("--")] for words in (old, new))
-    assert new == [*old, "--grad_accum", "--compile", "--cache_dir"]
+    assert new == [*old, "--grad_accum", "--replicas", "--compile", "--cache_dir"]
