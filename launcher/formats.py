@@ -33,7 +33,9 @@ TRAINER_EVENTS = Format("trainer's events", 1)
 METRICS = Format("run's metrics", 1)
 HEARTBEAT = Format("heartbeat", 1)
 CHECKPOINT = Format("checkpoint", 3, checksum_since=2)
-"""Version 3 has an index of its shards, and torch's own only if few ranks saved it."""
+"""Version 3 has an index of its shards, and torch's own only if few ranks saved it; and its data's history."""
+SCORE = Format("checkpoint's score", 1, checksum_since=1)
+SOURCES = Format("run's sources", 1)
 EXPORT = Format("export", 2, checksum_since=2)
 JOB = Format("job", 1, checksum_since=1, may_lack_checksum=True)
 """Still version 1, since a container may have fmlaunch 0.1.0, which passes the checksum over."""

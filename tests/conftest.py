@@ -3,8 +3,10 @@ import gc
 import json
 import os
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -149,3 +151,11 @@ def programs(monkeypatch, tmp_path):
             write(f"bin/{name}", f'#!/bin/bash\necho "{name} $*" >>"{tmp_path}/calls"\n{body}\n').chmod(0o755)
 
     return install
+
+
+@pytest.fixture
+def queue(monkeypatch):
+    """Flags for a stand-in queue, which leaves the file `submitted`."""
+    write("bin/qsub", "#!/bin/sh\ncat >submitted; echo 42.head\n").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return ["--scheduler=pbs", "--device=cpu"]

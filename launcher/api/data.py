@@ -49,7 +49,9 @@ def prepare_launch(flags: Flags, extra_args: Sequence[str], on_progress: Callabl
     tokenizer = load_tokenizer(name, job.model.trust_remote_code, job.model.chat_template)
     model = model_of(plan)  # Loading a hub model's tokenizer has fetched its config.
     resumed = plan.start.data_position if plan.start else None
-    data = prepare_data(DataConfig.of(job, model.vocab_size, resumed, model.is_encoder_decoder), tokenizer, on_progress)
+    rows_per_step = layout.global_batch_size
+    config = DataConfig.of(job, model.vocab_size, resumed, model.is_encoder_decoder, rows_per_step=rows_per_step)
+    data = prepare_data(config, tokenizer, on_progress)
     too_short = short_run_warnings(data, job.batch, job.schedule, layout.global_batch_size)
     for text in (*data.warnings, *likely_mistakes(data), *(list(too_short) or run_length_slips(job, plan.start))):
         logger.warning(text)

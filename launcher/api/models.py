@@ -23,6 +23,7 @@ from launcher.process import die_with_parent
 from launcher.runs.checkpoints import find_checkpoint
 from launcher.runs.manifest import EXPORT_MARK_NAME
 from launcher.runs.paths import RunPaths
+from launcher.runs.retention import StepChoice, best_step
 from launcher.runs.tool_calls import (
     ChatRequest,
     CompareRequest,
@@ -57,20 +58,20 @@ class SavedModel:
     """Where its relative paths start."""
 
 
-def saved_model(work_dir: str | None, run_id: str, step: int | None, flags: Flags) -> SavedModel:
+def saved_model(work_dir: str | None, run_id: str, step: StepChoice, flags: Flags) -> SavedModel:
     """With no `step`, the latest checkpoint is meant. `flags` go on top of the run's settings."""
     return _saved_model(find_named_run(work_dir, run_id), step, flags)
 
 
-def _saved_model(run: RunPaths, step: int | None, flags: Flags) -> SavedModel:
+def _saved_model(run: RunPaths, step: StepChoice, flags: Flags) -> SavedModel:
     recorded = recorded_launch(run, flags)
     request = call_in_directory(recorded.directory, partial(_shared_request, step=step), recorded.settings)
     return SavedModel(request, recorded.directory)
 
 
-def _shared_request(settings: Settings, step: int | None) -> ToolRequest:
+def _shared_request(settings: Settings, step: StepChoice) -> ToolRequest:
     plan = plan_for_advice(settings.without("scheduler"))
-    checkpoint = find_checkpoint(plan.paths.checkpoints, step)
+    checkpoint = find_checkpoint(plan.paths.checkpoints, best_step(plan.paths.checkpoints) if step == "best" else step)
     return ToolRequest(
         checkpoints=str(plan.paths.checkpoints), step=checkpoint.step, entry_args=list(plan.entry_point.args)
     )
@@ -94,7 +95,7 @@ def export_model(
 
 
 def model_requests(
-    models: Sequence[NamedModel], step: int | None, flags: Flags, trust_remote_code: bool
+    models: Sequence[NamedModel], step: StepChoice, flags: Flags, trust_remote_code: bool
 ) -> list[ModelRequest]:
     """`step` is that of every run among them. `flags` go on top of the first run's settings."""
     if step is not None and not any(model.run for model in models):

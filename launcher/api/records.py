@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.config.layers import Flags, override, site_settings
 from launcher.config.settings import Settings
 from launcher.config.urls import refuse_url
+from launcher.data.sources.token_names import megatron_tokens
 from launcher.data.sources.walk import list_files
 from launcher.errors import FailureKind, InputError
 from launcher.launch.resolve import PATH_KEYS
@@ -81,5 +82,5 @@ def _absolute_if_here(value: object) -> object:
     if not isinstance(value, str):
         return value
     names = [value] if os.path.exists(value) else [name.strip() for name in value.split(",")]
-    here = [name for name in names if os.path.exists(name) or list_files(name)]
+    here = [name for name in names if os.path.exists(name) or list_files(name) or megatron_tokens(name)]
     return ",".join(os.path.abspath(name) if name in here else name for name in names) if here else value

@@ -30,6 +30,8 @@ from launcher.runs.metrics import (
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import SubmittedJob, read_record
 from launcher.runs.reported import latest_numbers, read_reported
+from launcher.runs.retention import rankings, scores_of
+from launcher.runs.sources import SourcesReport, SourceUse
 from launcher.runs.sweeps import SweepRecord, VariedSettings
 from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_run, observe_runs
 from launcher.shared_fs import changed_at
@@ -85,6 +87,9 @@ class SavedStep(Record):
     damage: str | None
     sound: bool = True
     """False for one from the midst of a spike, or whose weights were not looked at."""
+    eval_loss: float | None = None
+    is_best: bool = False
+    """Whether `--step best` means it."""
 
 
 class BadHost(Record):
@@ -124,6 +129,8 @@ class RunStatus(RunSummary):
     divergences: list[Divergence]
     metrics: dict[str, float | None]
     """The last of each number that a script of the user's own has reported."""
+    sources: list[SourceUse]
+    """With those that were dropped."""
 
 
 class SweepEntry(RunSummary):
@@ -200,6 +207,7 @@ def _status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
     starts = [event for event in trainer_events if isinstance(event, TrainingStarted)]
     given = read_record(paths).given.given if run.evidence.has_record else {}
     metrics = latest_numbers(paths, history.reported)
+    sources = SourcesReport.read(paths.sources)
     status = RunStatus(
         **dict(run_summary(run)),
         goodput=account.goodput,
@@ -218,16 +226,26 @@ def _status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
         slow_ranks=[event for event in trainer_events if isinstance(event, SlowRank)][-SLOW_RANKS_SHOWN:],
         bad_hosts=_bad_hosts(run.events),
         divergences=_divergences(trainer_events),
+        sources=sources.sources if sources else [],
     )
     return status, history
 
 
 def _saved_steps(paths: RunPaths) -> Iterator[SavedStep]:
-    for checkpoint in list_checkpoints(paths.checkpoints):
-        damage = checkpoint.damage() or checkpoint.noted_damage()
+    found = [(one, one.damage() or one.noted_damage()) for one in list_checkpoints(paths.checkpoints)]
+    whole = [checkpoint for checkpoint, damage in found if not damage]
+    scores = scores_of(whole)
+    best = [ranking[0].step for ranking in rankings(whole, scores)[:1]]
+    for checkpoint, damage in found:
+        score = scores.get(checkpoint.step)
         if not damage or read_checkpoint(checkpoint.path):  # Otherwise it has just been pruned.
             yield SavedStep(
-                step=checkpoint.step, path=str(checkpoint.path), damage=damage, sound=checkpoint.manifest.sound
+                step=checkpoint.step,
+                path=str(checkpoint.path),
+                damage=damage,
+                sound=checkpoint.manifest.sound,
+                eval_loss=score.eval_loss if score and math.isfinite(score.eval_loss) else None,
+                is_best=checkpoint.step in best,
             )
 
 

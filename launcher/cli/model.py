@@ -27,13 +27,31 @@ from launcher.config.launching import Device
 from launcher.config.training import Precision
 from launcher.config.urls import refuse_url
 from launcher.console import columns, printable
+from launcher.errors import shorten
 from launcher.runs.ids import list_runs
+from launcher.runs.retention import StepChoice
 from launcher.runs.tool_calls import EvalResult, ExportFormat
 
 logger = logging.getLogger(__name__)
 
+
+def _step_choice(_ctx: click.Context, _param: click.Parameter, text: str | None) -> StepChoice:
+    if text is None:
+        return None
+    if text.strip().lower() == "best":
+        return "best"
+    if not text.strip().isdecimal():
+        raise click.BadParameter(f"{shorten(text)} is neither a step nor `best`.")
+    return int(text)
+
+
 device_option = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
-step_option = click.option("--step", type=click.IntRange(0), help="The run's checkpoint to use. [the latest]")
+step_option = click.option(
+    "--step",
+    metavar="STEP",
+    callback=_step_choice,
+    help="The run's checkpoint to use, or `best` by eval_loss. [the latest]",
+)
 trust_option = click.option("--trust_remote_code", is_flag=True, help="Run the Python code that comes with a model.")
 
 
@@ -99,7 +117,7 @@ def _exiting_as_the_tool_did() -> Iterator[None]:
 @click.option("--precision", type=click.Choice(["fp32", "bf16", "fp16"]), help="[the one that it was trained in]")
 def export_command(
     run_id: str,
-    step: int | None,
+    step: StepChoice,
     as_json: bool,
     work_dir: str | None,
     format: ExportFormat,
@@ -127,7 +145,7 @@ def export_command(
 @of_any_model
 def generate_command(
     name: str,
-    step: int | None,
+    step: StepChoice,
     as_json: bool,
     work_dir: str | None,
     trust_remote_code: bool,
@@ -156,7 +174,7 @@ def generate_command(
 @sampling_options
 @of_any_model
 def chat_command(
-    name: str, step: int | None, work_dir: str | None, trust_remote_code: bool, device: Device, **options: object
+    name: str, step: StepChoice, work_dir: str | None, trust_remote_code: bool, device: Device, **options: object
 ) -> None:
     """Talk to a model.
 
@@ -181,7 +199,7 @@ def chat_command(
 @of_any_model
 def eval_command(
     names: tuple[str, ...],
-    step: int | None,
+    step: StepChoice,
     as_json: bool,
     work_dir: str | None,
     trust_remote_code: bool,

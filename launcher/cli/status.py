@@ -115,13 +115,21 @@ def _describe(status: RunStatus, history: StepHistory, paths: RunPaths) -> str:
     if status.divergences:
         blocks.append("\n".join(map(_divergence_line, status.divergences[-DIVERGENCES_SHOWN:])))
     blocks += draw_curves(history)
+    if status.sources:
+        used = [(one.name, f"{one.tokens:,}", f"{one.epochs:.3g}", f"{one.share:.1%}") for one in status.sources]
+        blocks.append(f"Data\n{columns([('source', 'tokens', 'epochs', 'share now'), *used], '  ')}")
     if status.settings:
         blocks.append(f"Settings\n{columns(_setting_rows(status), '  ')}")
     if status.checkpoints:
         saved = [f"{one.step} (damaged)" if one.damage else str(one.step) for one in status.checkpoints]
         if len(saved) > CHECKPOINTS_SHOWN:
             saved[CHECKPOINTS_SHOWN:] = ["..."]
-        blocks.append(f"Checkpoints in {paths.checkpoints}, the latest first\n  {', '.join(saved)}")
+        best = "".join(
+            f"\n  The best is {one.step}, with eval loss {one.eval_loss:.4f}"
+            for one in status.checkpoints
+            if one.is_best
+        )
+        blocks.append(f"Checkpoints in {paths.checkpoints}, the latest first\n  {', '.join(saved)}{best}")
     if status.attempts:
         rows = [_attempt_row(number, attempt) for number, attempt in enumerate(status.attempts, 1)]
         blocks.append(f"Attempts (restarts: {status.restarts})\n{columns(rows[-ATTEMPTS_SHOWN:], '  ')}")

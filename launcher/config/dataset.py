@@ -1,16 +1,19 @@
 """Dataset configs: FM9G's list of sources, or the sources that `--data` names."""
 
+import copy
+import itertools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import Field
 
-from launcher.config.fields import SettingsGroup, specs_of
+from launcher.config.fields import SettingsGroup, setting, specs_of
+from launcher.config.keys import is_comment, match_key
 from launcher.config.loose_json import LocatedObject, plain
 from launcher.config.reader import read_config, read_section
-from launcher.config.training import DataSettings
+from launcher.config.training import DataSettings, TokenType
 from launcher.config.values import parse_value
 from launcher.console import printable
 from launcher.errors import InputError, shorten
@@ -28,7 +31,7 @@ class SourceOptions(SettingsGroup):
     task_name: str = ""
     transforms: str = ""
     abs_weight: float | None = Field(None, ge=0)
-    """None: in proportion to its size."""
+    """At step 0. None: in proportion to its size."""
     allow_repeat: bool = True
     incontext_weight: tuple[Annotated[float, Field(ge=0)], ...] = (1.0,)
     do_compact: bool = False
@@ -37,6 +40,17 @@ class SourceOptions(SettingsGroup):
     tgt_txt: str = ""
     text_unit: Literal["line", "paragraph", "file"] = "line"
     data_encoding: str = ""
+    token_dtype: TokenType | None = setting(None, "", added=True)
+
+
+class ScheduleKey(SettingsGroup):
+    """A key of an abs_weight that is an object."""
+
+    step: int = Field(0, ge=0)
+
+
+LaterWeights = tuple[tuple[int, float], ...]
+"""In order: after how many steps a source's weight changes, and to what."""
 
 
 class CatalogueOptions(SettingsGroup):
@@ -47,7 +61,7 @@ class CatalogueOptions(SettingsGroup):
 
 SOURCE_SPECS = specs_of(SourceOptions)
 # Settings that are the default of an entry's key of the same name.
-INHERITED = {"src_txt", "tgt_txt", "text_unit", "data_encoding"}
+INHERITED = {"src_txt", "tgt_txt", "text_unit", "data_encoding", "token_dtype"}
 FORMATTINGS = ("alpaca", "sharegpt", "openai")
 
 
@@ -61,10 +75,15 @@ class DataSource:
     layout: JsonObject = field(default_factory=dict)
     """`formatting`, `columns` and `tags` of a dataset_info.json."""
     num_samples: int | None = None
+    later_weights: LaterWeights = ()
 
     @property
     def path(self) -> str:
         return self.options.path
+
+
+def weight_after(steps: int, first: float, later: LaterWeights) -> float:
+    return next((weight for step, weight in reversed(later) if step <= steps), first)
 
 
 def training_sources(data: DataSettings) -> tuple[list[DataSource], list[str]]:
@@ -92,13 +111,42 @@ def _read_dataset_config(path: Path, data: DataSettings) -> tuple[list[DataSourc
     unweighted = [source for source in sources.values() if source.options.abs_weight is None]
     if 0 < len(unweighted) < len(sources):
         raise InputError(f"{unweighted[0].where}: abs_weight is missing.", "Give it to every entry, or to none.")
-    used = [source for source in sources.values() if source.options.abs_weight != 0]
-    if not used:
-        raise InputError(f"{path}: every abs_weight is 0.", "Give at least one source a share.")
+    used = [source for source in sources.values() if source.options.abs_weight != 0 or source.later_weights]
+    for step in [] if unweighted else sorted({0, *(step for source in used for step, _ in source.later_weights)}):
+        if not any(weight_after(step, source.options.abs_weight or 0, source.later_weights) for source in used):
+            when = f" after step {step}" if step else ""
+            raise InputError(f"{path}: every abs_weight is 0{when}.", "Give at least one source a share.")
     return used, warnings
 
 
+def _without_schedules(entry: LocatedObject) -> tuple[LocatedObject, LaterWeights]:
+    """The entry with its first weight in the place of a schedule, and the changes that follow."""
+    for key, schedule in entry.items():
+        if isinstance(schedule, LocatedObject) and match_key(key, SOURCE_SPECS) == "abs_weight":
+            (_, first), *later = _read_schedule(schedule)
+            entry = copy.copy(entry)
+            entry[key] = first
+            return entry, tuple(later)
+    return entry, ()
+
+
+def _read_schedule(schedule: LocatedObject) -> list[tuple[int, float]]:
+    """From step 0, and without the steps that change nothing."""
+    weights: dict[int, float] = {}
+    for key in (key for key in schedule if not is_comment(key)):
+        where = f"abs_weight, {schedule.where(key)}"
+        step = cast(int, parse_value(specs_of(ScheduleKey)["step"], key, where))
+        weight = cast(float, parse_value(SOURCE_SPECS["abs_weight"], schedule[key], schedule.where(key)))
+        if weights.setdefault(step, weight) != weight:
+            raise InputError(f"{schedule.where(key)}: abs_weight has two values for step {step}.", "Keep one.")
+    if 0 not in weights:
+        hint = 'Add "0": 0 for a source that joins later, as in {"0": 0, "8000": 0.5}.'
+        raise InputError(f"{schedule.where()}: abs_weight has no value for step 0.", hint)
+    return [next(same) for _, same in itertools.groupby(sorted(weights.items()), key=lambda change: change[1])]
+
+
 def _read_entry(entry: LocatedObject, data: DataSettings) -> tuple[DataSource, list[str]]:
+    entry, later_weights = _without_schedules(entry)
     section = read_section(SOURCE_SPECS, entry, extras=WITHOUT_EFFECT.split())
     values = data.model_dump(include=INHERITED) | section.values
     if values.get("transforms"):
@@ -111,7 +159,7 @@ def _read_entry(entry: LocatedObject, data: DataSettings) -> tuple[DataSource, l
             f"{entry.where('incontext_weight')}: every incontext_weight is 0.", "Make one of them positive."
         )
     name = printable(options.task_name or options.dataset_name or Path(options.path).name)
-    return DataSource(name, entry.where(), options), section.warnings
+    return DataSource(name, entry.where(), options, later_weights=later_weights), section.warnings
 
 
 def _plain_options(path: str, data: DataSettings) -> SourceOptions:

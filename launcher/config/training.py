@@ -14,6 +14,7 @@ MatmulLibrary = Literal["torch", "onednn"]
 Recomputation = Literal["auto", "none", "selective", "full"]
 OptimizerName = Literal["adamw", "muon"]
 Precision = Literal["fp32", "bf16", "fp16"]
+TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 ScheduleName = Literal["cosine", "warmupstabledrop", "warmupstableexp", "noam", "linear", "constant"]
 TOKENISED_ONCE = "data is tokenised once, into a cache; dataloader_num_workers sets the readers"
 
@@ -91,6 +92,9 @@ class DataSettings(TrainerGroup):
     )
     text_unit: Literal["line", "paragraph", "file"] = setting("line", "What one document of a text file is.")
     data_encoding: str = setting("", "Encoding of the data files. Default: detected.")
+    token_dtype: TokenType | None = setting(
+        None, "Type of the ids in a token file with no header. Default: uint16, if the vocabulary fits.", added=True
+    )
     max_bad_records: int = setting(0, "Broken records that a source may have; they are skipped and counted.", ge=0)
     packing: bool = setting(True, "Fill each row with several documents, which cannot see each other.")
     only_run_dataloader: bool = setting(
@@ -247,6 +251,10 @@ class CheckpointSettings(TrainerGroup):
     save: bool = setting(True, "Write checkpoints and the final model.", wrapper_flag="")
     save_iters: int = setting(500, "Steps between checkpoints.", wrapper_flag="--save-iters", ge=1)
     save_total_limit: int | None = setting(None, "Checkpoints to keep. Default: all.", ge=1)
+    keep_best: int | None = setting(
+        None, "Keep these many checkpoints of lowest eval_loss besides. Each is evaluated.", added=True, ge=1
+    )
+    keep_every: int | None = setting(None, "Keep every checkpoint whose step is a multiple, besides.", added=True, ge=1)
     async_save: bool = setting(False, "Write checkpoints while training goes on.", wrapper_flag="--async_save")
     resume: str = setting("auto", "`auto`, `never`, or a checkpoint folder whose whole state is taken.")
     resume_ckpt: str = setting("", "A step of this run, or a path, to start from.", wrapper_flag="--load")

@@ -22,6 +22,10 @@ class DataConfig:
     restart_data: bool = False
     target_length: int | None = None
     """For an encoder-decoder, whose rows are a pair each; `max_length` is then the source's."""
+    needs_evaluation: bool = False
+    first_step: int = 0
+    rows_per_step: int = 1
+    """By these two, the steps of a schedule of weights become rows."""
 
     @classmethod
     def of(
@@ -30,6 +34,9 @@ class DataConfig:
         vocabulary: int | None = None,
         resumed: CheckpointManifest | None = None,
         is_encoder_decoder: bool = False,
+        *,
+        first_step: int = 0,
+        rows_per_step: int = 1,
     ) -> "DataConfig":
         config = cls(
             data=job.data,
@@ -41,6 +48,9 @@ class DataConfig:
             vocabulary=vocabulary,
             resumed=resumed,
             restart_data=job.checkpoint.restart_data,
+            needs_evaluation=bool(job.checkpoint.keep_best and job.checkpoint.save),
+            first_step=resumed.step if resumed else first_step,
+            rows_per_step=rows_per_step,
         )
         # The trainer packs the pairs of each micro-batch.
         return replace(config.unpacked(), target_length=job.batch.target_length) if is_encoder_decoder else config

@@ -11,7 +11,7 @@ from launcher.data.cache.workers import OnProgress
 from launcher.data.config import DataConfig
 from launcher.data.sources.files import SourceFiles, find_files
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.data.wanted import WantedRows, under_first_keys
+from launcher.data.wanted import WantedRows, of_the_cache, under_first_keys
 from launcher.errors import InputError
 
 # How those rules listed a folder. None of this may change, since the list names the cached rows.
@@ -43,10 +43,11 @@ def is_cached(first: WantedRows) -> bool:
 
 def is_corrected(first: WantedRows, todays: WantedRows, tokenizer: Tokenizer, on_progress: OnProgress) -> bool:
     """Whether the two rules may make other tokens of the same training data."""
-    if [list(request.token_keys) for request in first.training] != [list(one.token_keys) for one in todays.training]:
+    before, now = of_the_cache(first.training), of_the_cache(todays.training)
+    if [list(request.token_keys) for request in before] != [list(request.token_keys) for request in now]:
         return True
-    tasks = (task for request in todays.training for task in request.tasks)
-    return any(request.recipe.max_bad_records for request in todays.training) or any(
+    tasks = (task for request in now for task in request.tasks)
+    return any(request.recipe.max_bad_records for request in now) or any(
         plain_records(task, tokenizer, lambda: on_progress(1)) is None for task in tasks
     )
 

@@ -9,6 +9,7 @@ from launcher.data.cache.index import SourceRows
 from launcher.data.report import budget_rows
 from launcher.data.run_data import RunData, length_hint
 from launcher.data.sampling.pieces import RecordFate
+from launcher.data.token_files.rows import TokenFileRows
 from launcher.data.tokenizers.encode import NO_LOSS, Tokens
 
 ROWS_SAMPLED = 32
@@ -20,8 +21,15 @@ MOST_UNKNOWN = 0.005
 
 def likely_mistakes(data: RunData, is_sample: bool = False) -> Iterator[str]:
     """A warning for each. `is_sample` says that `data` holds only the first records of each source."""
-    for stream in data.train.streams:
-        rows = stream.rows
+    for rows in data.train.sources:
+        if isinstance(rows, TokenFileRows) and not rows.fits_tokenizer:
+            yield (
+                f"{rows.name}: its ids go up to {rows.highest_id()}, beyond the tokenizer's, so another tokenizer made "
+                "them. Name that with --tokenizer_path, or the marks between documents are not seen and the export "
+                "has the wrong tokenizer."
+            )
+        if not isinstance(rows, SourceRows):
+            continue  # Token files have no records, and every token of theirs is a target.
         answers = rows.summary.notes.get(RecordFate.OUT_OF_REACH, 0)
         lost = sum(count for fate, count in rows.summary.notes.items() if fate.is_for_length) - answers
         tokens = _sample_of(rows)
@@ -55,10 +63,13 @@ def _cut_pairs(rows: SourceRows, is_sample: bool) -> Iterator[str]:
 def short_run_warnings(
     data: RunData, batch: BatchSettings, schedule: ScheduleSettings, rows_per_step: int
 ) -> Iterator[str]:
-    """For a run that ends with its data. A launch's own checks know the length of any other."""
+    """Of the warm-up, only for a run that ends with its data. A launch's own checks know the length of any other."""
     steps = -(-budget_rows(batch, data.train, rows_per_step) // rows_per_step)
     if batch.epochs or steps < batch.train_iters:
         yield from schedule.warmup_warnings(steps)
+    late = [step for stream in data.train.streams for step, _ in stream.later_weights if step >= batch.train_iters]
+    if late and batch.stop_when_end and not batch.epochs:
+        yield f"abs_weight changes after step {min(late):,}, but the run ends at {batch.train_iters:,}."
 
 
 def _sample_of(rows: SourceRows) -> Tokens:

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from launcher.config.training import BatchSettings
 from launcher.data.cache.requests import build_missing
 from launcher.data.cache.workers import OnProgress
 from launcher.data.config import DataConfig
 from launcher.data.first_rules import first_rows, is_cached, is_corrected
-from launcher.data.run_data import RunData, open_rows, training_stream, writing_cache
+from launcher.data.history import continued
+from launcher.data.run_data import RunData, open_rows, writing_cache
 from launcher.data.sampling.mixture import Mixture
+from launcher.data.sampling.phases import Position, lay_out
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.wanted import WantedRows, wanted_rows
 from launcher.errors import InputError
 from launcher.formats import DATA_RULES
 from launcher.retry import retrying
 from launcher.runs.manifest import CheckpointManifest
-from launcher.runs.resume import data_has_changed
 
 CORRECTED = "This run was begun before a correction to how its data becomes tokens"
 ON_OLD_TOKENS = (
@@ -41,33 +41,31 @@ def _prepare(config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress) 
         DATA_RULES.check(resumed.data_rules, f"The checkpoint of step {resumed.step}")
     first = first_rows(config, tokenizer) if resumed and resumed.data_rules == 1 and not config.restart_data else None
     if resumed and first and is_cached(first):
-        old = _built(first, config, tokenizer, on_progress)
-        if old.fingerprint != resumed.data and may_have_been_unpacked(config) and first.unpacked().is_built():
+        old = continued(_built(first, config, tokenizer, on_progress), config, tokenizer)
+        if not old.keeps_position and may_have_been_unpacked(config) and first.unpacked().is_built():
             return prepare_data(config.unpacked(), tokenizer, on_progress)
-        if old.fingerprint == resumed.data and _is_outdated(first, config, tokenizer, on_progress):
-            return _resumed(replace(old, rules=1, warnings=(ON_OLD_TOKENS,)), first, resumed)
+        if old.keeps_position and _is_outdated(first, config, tokenizer, on_progress):
+            return replace(old, rules=1, warnings=(ON_OLD_TOKENS,))
         first = None  # They are not what it had, so no correction explains a change.
 
     with writing_cache(config.cache_dir):
         wanted = wanted_rows(config, tokenizer, on_progress)
     data = _built(wanted, config, tokenizer, on_progress)
-    if resumed and data.fingerprint == resumed.data:
-        return _resumed(data, wanted, resumed)
-    if (
-        resumed
-        and first
-        and _has_same_settings(config, resumed)
-        and is_corrected(first, wanted, tokenizer, on_progress)
-    ):
-        return replace(data, keeps_position=True, warnings=(ON_CORRECTED_TOKENS,))
+    if not resumed:
+        return data
+    data = continued(data, config, tokenizer)
+    may_be_corrected = data.refusal and first and _has_same_settings(config, resumed, data)
+    if first and may_be_corrected and is_corrected(first, wanted, tokenizer, on_progress):
+        streams, at = data.train.streams, Position(resumed.step, resumed.state.rows, config.rows_per_step)
+        train = Mixture(streams, config.seed, lay_out(streams, [], at))
+        return replace(data, train=train, keeps_position=True, refusal=None, warnings=(ON_CORRECTED_TOKENS,))
     return data
 
 
 def check_position(data: RunData, config: DataConfig) -> None:
     """Raises if the run is to go on from a row of other data."""
-    if config.resumed and not (data.keeps_position or config.restart_data):
-        lengths = "lengths" if config.target_length else "max_length"
-        raise data_has_changed(config.resumed.step, f"its records, weights, seed or {lengths}")
+    if data.refusal and not config.restart_data:
+        raise data.refusal
 
 
 def may_have_been_unpacked(config: DataConfig) -> bool:
@@ -91,15 +89,8 @@ def _is_outdated(first: WantedRows, config: DataConfig, tokenizer: Tokenizer, on
     return [request.prefix for request in todays.requests] != [request.prefix for request in first.requests]
 
 
-def _has_same_settings(config: DataConfig, resumed: CheckpointManifest) -> bool:
+def _has_same_settings(config: DataConfig, resumed: CheckpointManifest, data: RunData) -> bool:
     now = config.data.model_dump(include=set(SETTINGS_OF_ROWS)) | {"seed": config.seed, "max_length": config.max_length}
-    return all(resumed.settings[key] == value for key, value in now.items())
-
-
-def _resumed(data: RunData, wanted: WantedRows, resumed: CheckpointManifest) -> RunData:
-    """The same rows as the checkpoint had, perhaps for more epochs."""
-    state = resumed.mixture
-    if state is None:
-        epochs = BatchSettings.from_values(resumed.settings).epochs
-        state = Mixture([training_stream(request, epochs) for request in wanted.training], data.train.seed).state
-    return replace(data, train=data.train.continuing(state, resumed.state.rows), keeps_position=True)
+    history = resumed.data_history
+    has_same_names = not history or [source.name for source in history.sources] == data.train.tasks
+    return has_same_names and all(resumed.settings[key] == value for key, value in now.items())

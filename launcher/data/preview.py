@@ -21,6 +21,7 @@ from launcher.data.config import DataConfig
 from launcher.data.first_rules import first_rows, is_cached
 from launcher.data.mistakes import likely_mistakes, short_run_warnings
 from launcher.data.prepare import check_position, may_have_been_unpacked, prepare_data
+from launcher.data.report import changes_in_brief
 from launcher.data.run_data import NothingToTrainError, open_rows
 from launcher.data.sources.files import hub_dataset
 from launcher.data.tokenizers.base import Tokenizer, load_tokenizer
@@ -50,7 +51,8 @@ def preview(request: PreviewRequest) -> Preview:
     checkpoint = read_checkpoint(Path(request.resumed)) if request.resumed else None
     # Loading a hub model's tokenizer has fetched its config.
     is_encoder_decoder = load_model_spec(job.model.config_path).is_encoder_decoder
-    config = DataConfig.of(job, request.vocabulary, checkpoint.manifest if checkpoint else None, is_encoder_decoder)
+    resumed = checkpoint.manifest if checkpoint else None
+    config = DataConfig.of(job, request.vocabulary, resumed, is_encoder_decoder, rows_per_step=request.rows_per_step)
     try:
         with tempfile.TemporaryDirectory(prefix="fmlaunch-preview-") as scratch:
             return Preview(warnings=_warnings(job, config, tokenizer, request.rows_per_step, scratch))
@@ -76,7 +78,8 @@ def _warnings(job: TrainJob, config: DataConfig, tokenizer: Tokenizer, rows_per_
     if not data.keeps_position and may_have_been_unpacked(config) and (not is_built or wanted.unpacked().is_built()):
         data = prepare_data(config.unpacked(), tokenizer)
     check_position(data, config)
-    return [*likely_mistakes(data), *short_run_warnings(data, job.batch, job.schedule, rows_per_step)]
+    too_short = short_run_warnings(data, job.batch, job.schedule, rows_per_step)
+    return [*changes_in_brief(data), *likely_mistakes(data), *too_short]
 
 
 def _warnings_of_sample(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer, scratch: str) -> list[str]:

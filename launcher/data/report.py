@@ -63,8 +63,8 @@ def data_report(batch: BatchSettings, data: RunData, tokenizer: Tokenizer, rows_
         updates=-(-rows // rows_per_update),
         sources=_source_reports(data.train, rows, places),
         evaluation=evaluation,
-        first_row=marked_text(data.train.batch(0, 1), tokenizer),
-        notes=data.notes,
+        first_row=marked_text(data.train.first_rows(1), tokenizer),
+        notes=[*data.notes, *changes_in_brief(data)],
     )
 
 
@@ -135,14 +135,18 @@ def format_report(report: DataReport) -> str:
     return "\n".join([*lines, "", f"The first row, with its targets in {OPEN} {CLOSE}:", row])
 
 
+def changes_in_brief(data: RunData) -> list[str]:
+    return [f"Changed: {change}" for change in data.changes]
+
+
 def losses_in_brief(data: RunData) -> list[str]:
     """For the start of a run: the data's notes, and a line for each source that loses records or their ends."""
-    lines = list(data.notes)
-    for stream in data.train.streams:
-        summary = stream.rows.summary
+    lines = [*data.notes, *changes_in_brief(data)]
+    for rows in data.train.sources:
+        summary = rows.summary
         lost = [f"{count:,} {fate}" for fate, count in summary.notes.items() if fate.loses_targets]
         if summary.broken:
             lost.append(f"{summary.broken:,} broken and skipped")
         if lost:
-            lines.append(f"{stream.rows.name}: {'; '.join(lost)}.")
+            lines.append(f"{rows.name}: {'; '.join(lost)}.")
     return lines

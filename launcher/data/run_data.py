@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.config.training import EvalSettings
 from launcher.data.cache.build import check_broken
 from launcher.data.cache.index import SourceRows
 from launcher.data.cache.requests import RowRequest
 from launcher.data.config import DataConfig
 from launcher.data.sampling.mixture import Mixture, SourceStream
+from launcher.data.sampling.phases import Position, lay_out
+from launcher.data.sampling.rows import Rows
+from launcher.data.token_files.rows import TokenFileRequest, TokenFileRows
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.data.wanted import EVALUATION_SEED, WantedRows
+from launcher.data.wanted import EVALUATION_SEED, WantedRows, WantedSource
 from launcher.errors import FailureKind, InputError, LaunchError
 from launcher.formats import DATA_RULES
 from launcher.retry import FAULTS, StorageError
+from launcher.runs.manifest import DataHistory
 from launcher.storage import digest
 
 ENCODING_GUESSES_SHOWN = 10
@@ -41,12 +44,18 @@ class RunData:
     """For an encoder-decoder."""
     unknown_id: int | None = None
     """The tokenizer's."""
+    refusal: InputError | None = None
+    """Why that position is not."""
+    earlier: DataHistory | None = None
+    """The checkpoint's, which these rows go on from."""
+    changes: tuple[str, ...] = ()
+    """How the mixture differs from that."""
 
     @property
     def row_indexes(self) -> list[Path]:
         """Where the cache has its rows."""
         mixtures = filter(None, (self.train, self.evaluation))
-        return [stream.rows.prefix for mixture in mixtures for stream in mixture.streams]
+        return [rows.prefix for mixture in mixtures for rows in mixture.sources if isinstance(rows, SourceRows)]
 
     @property
     def end_ids(self) -> list[int]:
@@ -56,18 +65,19 @@ class RunData:
 
 def open_rows(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer) -> RunData:
     """They must have been built."""
-    streams = [training_stream(request, config.epochs) for request in wanted.training]
-    held_out, held_out_notes = _evaluation_mixture(wanted.evaluation, config.evaluation)
-    if config.vocabulary and tokenizer.size > config.vocabulary:
-        for stream in [*streams, *(held_out.streams if held_out else [])]:
-            _check_ids(stream.rows, tokenizer, config.vocabulary)
+    streams = [_training_stream(one, config, tokenizer) for one in wanted.training]
+    held_out, held_out_notes = evaluation_mixture(wanted.evaluation, config, tokenizer)
+    sources = [stream.rows for stream in streams] + (held_out.sources if held_out else [])
     notes = wanted.notes + _encoding_warnings(wanted.requests) + held_out_notes
+    token_files = [file for rows in sources if isinstance(rows, TokenFileRows) for file in rows.files]
+    if config.data.token_dtype and all(file.has_header for file in token_files):
+        notes.append("token_dtype has no effect: the data has no token file that lacks a header.")
     if not tokenizer.chat_templates and any(stream.rows.summary.end_ids for stream in streams):
         notes.append("The tokenizer has no chat template, so chats read Human: and Assistant:; see --chat_template.")
     return RunData(
-        Mixture(streams, config.seed),
+        Mixture(streams, config.seed, lay_out(streams, [], Position(config.first_step, 0, config.rows_per_step))),
         held_out,
-        _fingerprint(streams, config),
+        fingerprint_of(streams, config),
         notes,
         target_length=config.target_length,
         unknown_id=tokenizer.unknown,
@@ -92,21 +102,32 @@ def writing_cache(cache_dir: str) -> Iterator[None]:
         raise kind(f"Cannot write the token cache in {cache_dir}: {error.strerror or error}.", hint) from None
 
 
-def training_stream(request: RowRequest, epochs: float | None) -> SourceStream:
-    options = request.recipe.source.options
-    rows = _source_rows(request)
-    passes = epochs if options.allow_repeat else min(1.0, epochs or 1.0)
-    return SourceStream(rows, weight=options.abs_weight or rows.tokens, passes=passes)
+def _training_stream(wanted: WantedSource, config: DataConfig, tokenizer: Tokenizer) -> SourceStream:
+    options, rows = wanted.source.options, _open(wanted.request, config, tokenizer)
+    if not rows.rows:
+        raise InputError(f"eval_share holds out all of {rows.name}.", "Lower it, or name --eval_data.")
+    weight = rows.tokens if options.abs_weight is None else options.abs_weight
+    return SourceStream(rows, weight, None, wanted.source.later_weights, options.allow_repeat).for_epochs(config.epochs)
 
 
-def _fingerprint(streams: list[SourceStream], config: DataConfig) -> str:
+def fingerprint_of(streams: list[SourceStream], config: DataConfig) -> str:
     """Checkpoints store this, and a resume compares it: its parts and their order must stay as they are."""
+    unit = streams[0].weight or 1
     sources = [
-        [stream.rows.summary.hash, stream.rows.rows, stream.rows.tokens, stream.weight / streams[0].weight]
+        [stream.rows.summary.hash, stream.rows.rows, stream.rows.tokens, stream.weight / unit, *stream.later_weights]
         for stream in streams
     ]
     target_length = [config.target_length] if config.target_length else []
     return digest([sources, config.seed, config.max_length, config.data.packing, *target_length])
+
+
+def _open(request: RowRequest | TokenFileRequest, config: DataConfig, tokenizer: Tokenizer) -> Rows:
+    if isinstance(request, TokenFileRequest):
+        return TokenFileRows(request, config, tokenizer)
+    rows = _source_rows(request)
+    if config.vocabulary and tokenizer.size > config.vocabulary:
+        _check_ids(rows, tokenizer, config.vocabulary)
+    return rows
 
 
 def _source_rows(request: RowRequest) -> SourceRows:
@@ -133,9 +154,9 @@ def length_hint(rows: SourceRows, what: str) -> str:
     return f"--max_length {longest} would hold {what}."
 
 
-def _check_ids(rows: SourceRows, tokenizer: Tokenizer, vocabulary: int) -> None:
+def _check_ids(rows: Rows, tokenizer: Tokenizer, vocabulary: int) -> None:
     """A model's own tokenizer may have added tokens that its embedding lacks, such as one for pictures."""
-    highest = max(shard.highest_id() for shard in rows.shards())
+    highest = rows.highest_id()
     if highest >= vocabulary:
         raise InputError(
             f"{rows.name} has the token {tokenizer.decode([highest])!r}, id {highest}, "
@@ -145,20 +166,23 @@ def _check_ids(rows: SourceRows, tokenizer: Tokenizer, vocabulary: int) -> None:
         )
 
 
-def _evaluation_mixture(requests: list[RowRequest], settings: EvalSettings) -> tuple[Mixture | None, list[str]]:
+def evaluation_mixture(
+    wanted: list[WantedSource], config: DataConfig, tokenizer: Tokenizer
+) -> tuple[Mixture | None, list[str]]:
     """The rows to evaluate on, if there are any to ask for; and notes."""
-    streams, notes = [], []
-    for request in requests:
+    settings, streams, notes = config.evaluation, [], []
+    for source, request in wanted:
         # A source of a few records may have none in the held-out share; the others can still be evaluated on.
-        if request.layout.is_held_out and not request.summary.rows:
-            notes.append(f"{request.recipe.source.name}: eval_share holds out none of its records.")
+        is_empty = isinstance(request, RowRequest) and request.layout.is_held_out and not request.summary.rows
+        rows = None if is_empty else _open(request, config, tokenizer)
+        if not (rows and rows.rows):
+            notes.append(f"{source.name}: eval_share holds out none of its records.")
             continue
-        rows = _source_rows(request)
         passes = min(1.0, (settings.eval_rows or rows.rows) / rows.rows)
         streams.append(SourceStream(rows, weight=rows.tokens, passes=passes))
     if streams:
         return Mixture(streams, EVALUATION_SEED), notes
-    if requests:
+    if wanted:
         raise InputError(f"eval_share {settings.eval_share} holds out no record.", "Raise it, or name --eval_data.")
     return None, notes
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.config.dataset import DataSource, named_sources, training_sources
 from launcher.data.cache.audit import unchanged_keys
@@ -19,7 +20,9 @@ from launcher.data.sources.examples import PromptAndAnswer
 from launcher.data.sources.files import SourceFiles, check_source, find_files, left_out_notes
 from launcher.data.sources.left_out import some_of
 from launcher.data.sources.readers import is_json_named_as_text
+from launcher.data.token_files.rows import TokenFileRequest
 from launcher.data.tokenizers.base import Tokenizer
+from launcher.errors import InputError
 from launcher.storage import digest
 
 # Evaluation rows are the same for every seed, so that runs can be compared.
@@ -27,16 +30,21 @@ EVALUATION_SEED = 0
 FileFinder = Callable[[Sequence[DataSource]], list[SourceFiles]]
 
 
+class WantedSource(NamedTuple):
+    source: DataSource
+    request: RowRequest | TokenFileRequest
+
+
 @dataclass(frozen=True)
 class WantedRows:
-    training: list[RowRequest]
-    evaluation: list[RowRequest]
+    training: list[WantedSource]
+    evaluation: list[WantedSource]
     notes: list[str]
     """Unknown keys of the dataset config, and files that are left out."""
 
     @property
     def requests(self) -> list[RowRequest]:
-        return self.training + self.evaluation
+        return of_the_cache(self.training + self.evaluation)
 
     def is_built(self) -> bool:
         return all(request.is_built() for request in self.requests)
@@ -45,7 +53,15 @@ class WantedRows:
         return self.changed(lambda request: replace(request, layout=replace(request.layout, packing=False)))
 
     def changed(self, change: Callable[[RowRequest], RowRequest]) -> "WantedRows":
-        return WantedRows(list(map(change, self.training)), list(map(change, self.evaluation)), self.notes)
+        def each(wanted: list[WantedSource]) -> list[WantedSource]:
+            return [WantedSource(source, change(one) if isinstance(one, RowRequest) else one) for source, one in wanted]
+
+        return WantedRows(each(self.training), each(self.evaluation), self.notes)
+
+
+def of_the_cache(wanted: list[WantedSource]) -> list[RowRequest]:
+    """Token files ask nothing of it."""
+    return [request for _, request in wanted if isinstance(request, RowRequest)]
 
 
 def wanted_rows(
@@ -79,18 +95,19 @@ def under_first_keys(config: DataConfig, tokenizer: Tokenizer, files_of: FileFin
     for source, files in zip(sources, files_of(sources), strict=True):
         notes += left_out_notes(source.name, files)
         share = 0 if files.evaluation or eval_data else config.evaluation.eval_share
-        training.append(
-            _request(source, files.train, _training_layout(config, source, share, pairs), config, tokenizer)
-        )
+        training.append(_wanted(source, files, _training_layout(config, source, share, pairs), config, tokenizer))
         if not eval_data and (files.evaluation or share):
             layout = _evaluation_layout(config, source, share, pairs)
-            evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
+            evaluation.append(_wanted(source, files, layout, config, tokenizer, is_evaluation=True))
     if eval_data:
         eval_sources, _ = named_sources(eval_data, "eval_data", config.data)
         for source, files in zip(eval_sources, files_of(eval_sources), strict=True):
             layout = _evaluation_layout(config, source, 0, pairs)
-            evaluation.append(_request(source, files.evaluation or files.train, layout, config, tokenizer))
-    return WantedRows(training, evaluation, [*notes, *_overlaps(training, evaluation)])
+            evaluation.append(_wanted(source, files, layout, config, tokenizer, is_evaluation=True))
+    if config.needs_evaluation and not evaluation:
+        hint = "Name some with --eval_data, or hold some out with --eval_share 0.01."
+        raise InputError("keep_best chooses by eval_loss, but there is no evaluation data.", hint)
+    return WantedRows(training, evaluation, [*notes, *_overlaps(of_the_cache(training), of_the_cache(evaluation))])
 
 
 def _overlaps(training: list[RowRequest], evaluation: list[RowRequest]) -> Iterator[str]:
@@ -131,6 +148,28 @@ def _evaluation_layout(
         config.max_length, EVALUATION_SEED, source.options.oversize_rule, source.options.do_compact, pairs
     )
     return RowLayout(cutting, config.data.packing, held_out_share, is_held_out=held_out_share > 0)
+
+
+def _wanted(
+    source: DataSource,
+    files: SourceFiles,
+    layout: RowLayout,
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    is_evaluation: bool = False,
+) -> WantedSource:
+    paths = (is_evaluation and files.evaluation) or files.train
+    if not files.hold_tokens:
+        return WantedSource(source, _request(source, paths, layout, config, tokenizer))
+    request = TokenFileRequest(
+        name=source.name,
+        path=source.path,
+        token_dtype=source.options.token_dtype,
+        is_validation_split=paths is files.evaluation,
+        held_out_share=layout.held_out_share,
+        is_held_out=layout.is_held_out,
+    )
+    return WantedSource(source, request)
 
 
 def _request(

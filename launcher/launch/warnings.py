@@ -1,5 +1,6 @@
 """Warnings for settings that the user chose, but that cannot act or hardly mean what was meant."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from launcher.config.fm9g.arguments import CARRIED_KEYS
 from launcher.config.job import TrainJob
 from launcher.config.launching import Device, SchedulerSettings
 from launcher.config.settings import JOB_SPECS, Layer, Settings
+from launcher.config.training import CheckpointSettings
 from launcher.launch.capabilities import Capabilities
 from launcher.runs.resume import Start
 
@@ -53,6 +55,10 @@ def idle_settings(
 
 
 def likely_slips(settings: Settings) -> Iterator[str]:
+    saving = CheckpointSettings.from_values({key: settings[key].value for key in ("save_iters", "keep_every")})
+    if saving.keep_every and saving.keep_every % saving.save_iters and settings.bundled:
+        kept = math.lcm(saving.keep_every, saving.save_iters)
+        yield f"keep_every is no multiple of save_iters {saving.save_iters}, so it keeps one every {kept} steps."
     machines, time = settings.machines, settings.scheduler.time
     if (machines.n_gpus or 0) > MOST_GPUS_PER_NODE and machines.device != "cpu":
         yield f"{settings.describe('n_gpus')} counts the GPUs of one node; for several nodes set --nnodes."
@@ -92,8 +98,10 @@ def _why_idle_in_trainer(key: str, job: TrainJob, device: Device) -> str | None:
         return "there is no resume_ckpt"
     if key in ("load_grad", "load_dataloader_ckpt") and checkpoint.only_load_model:
         return "only_load_model is on"
-    if key in ("save_iters", "save_total_limit", "async_save") and not checkpoint.save:
+    if key in ("save_iters", "save_total_limit", "keep_best", "keep_every", "async_save") and not checkpoint.save:
         return "save is off"
+    if key == "keep_every" and not checkpoint.save_total_limit:
+        return "without save_total_limit every checkpoint is kept"
     if key in ("lora_alpha", "lora_dropout", "lora_layer") and not job.lora.lora_r:
         return "lora_r is not set, so all weights are trained"
     if key == "stop_when_end" and job.batch.epochs:

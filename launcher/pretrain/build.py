@@ -15,6 +15,7 @@ from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.training import Precision
 from launcher.data.config import DataConfig
+from launcher.data.history import history_of
 from launcher.data.mistakes import likely_mistakes, short_run_warnings
 from launcher.data.prepare import check_position
 from launcher.data.report import data_report, format_report, losses_in_brief
@@ -34,11 +35,12 @@ from launcher.pretrain.distributed.shared_data import prepare_shared_data
 from launcher.pretrain.distributed.suitability import check_can_be_split
 from launcher.pretrain.divergence.guard import DivergenceGuard
 from launcher.pretrain.evaluator import Evaluator
-from launcher.pretrain.initial_state import initial_state
+from launcher.pretrain.initial_state import initial_state, initial_step
 from launcher.pretrain.lora.layers import Lora, count_trained, describe_lora
 from launcher.pretrain.lora.trial import try_lora
 from launcher.pretrain.metrics.logger import MetricsLogger
 from launcher.pretrain.metrics.memory import MemoryMonitor
+from launcher.pretrain.metrics.sources import SourceCounter
 from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.model.build import build_meta_model, load_config, recipe_for
 from launcher.pretrain.model.positions import extend_positions, with_fitting_default
@@ -84,7 +86,15 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     job, context = launch.job, launch.context
     # The data comes before the weights: its errors are the likelier, and show sooner.
     vocabulary = hf_model.config.get_text_config().vocab_size
-    data_config = DataConfig.of(job, vocabulary, launch.start.data_position, hf_model.config.is_encoder_decoder)
+    rows_per_step = launch.layout.global_batch_size
+    data_config = DataConfig.of(
+        job,
+        vocabulary,
+        launch.start.data_position,
+        hf_model.config.is_encoder_decoder,
+        first_step=initial_step(launch.start),
+        rows_per_step=rows_per_step,
+    )
     data = prepare_shared_data(data_config, launch.tokenizer, context)
     if job.data.only_run_dataloader:
         _print_data_report(launch, data)
@@ -99,14 +109,12 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     if traits.isolation is Isolation.UNPACKED and data_config.data.packing:
         model_type = hf_model.config.model_type
         logger.warning(f"packed documents would see each other in {model_type}, so each gets its own row.")
-        data = prepare_shared_data(data_config.unpacked(), launch.tokenizer, context)
+        data_config = data_config.unpacked()
+        data = prepare_shared_data(data_config, launch.tokenizer, context)
     _describe_routing(hf_model, traits.routing)
 
     check_position(data, data_config)
-    rows_per_step = launch.layout.global_batch_size
-    state = initial_state(
-        launch.start, job.schedule, launch.precision, rows_per_step, keeps_position=data.keeps_position
-    )
+    state = initial_state(launch.start, job.schedule, launch.precision, rows_per_step, data)
     # Before the optimizer has its memory, which leaves room for the checks.
     speed = apply_choices(chooser, choices, model, traits, data.train)
     objective = speed.objective
@@ -130,12 +138,14 @@ def build_trainer(job: TrainJob) -> Trainer | None:
         optimizer=optimizer,
         memory=MemoryMonitor(context, workload),
         stragglers=StragglerDetector(context, objective.stopwatch),
+        sources=SourceCounter(data.train, state),
         first_step=state.step,
         total_steps=length.expected_steps,
     )
     evaluator = Evaluator(objective, data.evaluation, launch.layout.batch_size, job.data) if data.evaluation else None
     dataloader = DataLoader(data.train, objective.collator, launch.layout, job.data)
-    checkpointer = _build_checkpointer(launch, model, optimizer, data, peak_lr, metrics)
+    manifest = _manifest(launch, data, data_config, peak_lr, model.lora)
+    checkpointer = _build_checkpointer(launch, model, optimizer, data, manifest, metrics)
     return Trainer(
         model=model,
         objective=objective,
@@ -303,15 +313,15 @@ def _describe_start(launch: _Launch, data: RunData) -> None:
             logger.info(f"Changed: {change}")
 
 
-def _manifest(launch: _Launch, data: RunData, peak_lr: float, lora: Lora | None) -> LaunchManifest:
+def _manifest(launch: _Launch, data: RunData, config: DataConfig, peak_lr: float, lora: Lora | None) -> LaunchManifest:
     return LaunchManifest(
         history=launch.start.lineage,
         points=launch.start.points,
         settings=launch.job.to_values(),
         model=launch.spec.config,
-        data=data.fingerprint,
+        data=config.resumed.data if config.resumed and data.earlier else data.fingerprint,
         data_rules=data.rules,
-        mixture=data.train.state,
+        data_history=history_of(data, config),
         row_indexes=tuple(os.path.relpath(prefix, launch.job.paths.save) for prefix in data.row_indexes),
         precision=launch.precision,
         lr=peak_lr,
@@ -323,7 +333,12 @@ def _manifest(launch: _Launch, data: RunData, peak_lr: float, lora: Lora | None)
 
 
 def _build_checkpointer(
-    launch: _Launch, model: ParallelModel, optimizer: Optimizer, data: RunData, peak_lr: float, metrics: MetricsLogger
+    launch: _Launch,
+    model: ParallelModel,
+    optimizer: Optimizer,
+    data: RunData,
+    manifest: LaunchManifest,
+    metrics: MetricsLogger,
 ) -> Checkpointer | None:
     folder = _checkpoint_folder(launch.job)
     if not folder:
@@ -345,6 +360,7 @@ def _build_checkpointer(
         hf_files=hf_files,
         precision=launch.precision,
         start=launch.start,
-        manifest=_manifest(launch, data, peak_lr, model.lora),
+        manifest=manifest,
+        readable_from=data.train.readable_from,
         log_event=metrics.log_event,
     )

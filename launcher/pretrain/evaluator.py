@@ -14,6 +14,7 @@ from launcher.pretrain.metrics.totals import Accumulator, Totals
 from launcher.pretrain.model.inputs import MicroBatch
 from launcher.pretrain.objective import NextTokenObjective
 from launcher.runs.manifest import TrainState
+from launcher.storage import digest
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Evaluator:
     held_out: Mixture
     batch_size: int
     data_settings: DataSettings
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the rows."""
+        return digest(sorted([one.rows.summary.hash, one.rows.rows, one.row_limit] for one in self.held_out.streams))
 
     def evaluate(self) -> Totals:
         """One pass over the data. Every rank calls this, and takes its share of the rows."""

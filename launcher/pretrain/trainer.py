@@ -1,6 +1,7 @@
 """The training loop, and one step of it."""
 
 import contextlib
+import itertools
 import logging
 import math
 import time
@@ -28,7 +29,7 @@ from launcher.pretrain.optim.scaler import LossScaler
 from launcher.pretrain.run_length import RunLength
 from launcher.pretrain.seeding import seed_generators
 from launcher.pretrain.speed.applying import SpeedControl
-from launcher.runs.manifest import SeenStep, TrainState
+from launcher.runs.manifest import Score, SeenStep, TrainState
 from launcher.runs.metrics import StepSkipped, TrainingStarted
 
 logger = logging.getLogger(__name__)
@@ -198,6 +199,8 @@ class Trainer:
         self.state.step += 1
         self.state.adam_step += 1
         self.state.tokens += report.totals.tokens
+        by_source = itertools.zip_longest(self.state.source_tokens, report.totals.task_tokens, fillvalue=0)
+        self.state.source_tokens = tuple(map(sum, by_source))
         self._skipped_in_a_row = 0
         self.scaler.count_good_step()
         self.metrics.log_step(self.state, report)
@@ -236,7 +239,10 @@ class Trainer:
         progress.report(phase=progress.TRAINING)
 
     def _evaluate_if_due(self) -> None:
-        if self.eval_iters and self.state.step % self.eval_iters == 0:
+        step = self.state.step
+        if (self.eval_iters and step % self.eval_iters == 0) or (
+            self.checkpointer and self.checkpointer.wants_score(step)
+        ):
             self._evaluate()
 
     def _evaluate(self) -> None:
@@ -247,6 +253,8 @@ class Trainer:
         totals = self.evaluator.evaluate()
         self.metrics.log_evaluation(self.state.step, totals, seconds=time.perf_counter() - began)
         self._evaluated_step = self.state.step
+        if self.checkpointer:
+            self.checkpointer.note_score(self.state.step, Score(eval_loss=totals.loss, data=self.evaluator.fingerprint))
 
     def _report_start(self) -> None:
         step = self.state.step
@@ -266,6 +274,8 @@ class Trainer:
             logger.warning("eval_iters has no effect: there is no evaluation data (--eval_data, --eval_share).")
         if step and step == logged_step and evaluated_step != step and not self.length.is_reached(self.state):
             self._evaluate_if_due()  # The last attempt ended between its save and this.
+        if step and self.checkpointer and self.checkpointer.start.is_own and self.checkpointer.wants_score(step):
+            self._evaluate()
         progress.report(step, progress.COMPILING, total=total)
         self.metrics.log_parameters(step)
 

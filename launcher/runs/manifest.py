@@ -12,6 +12,7 @@ from launcher.config.training import BatchSettings, Precision
 from launcher.storage import JsonObject, Record, RecordFile
 
 MANIFEST_NAME = "checkpoint.json"
+SCORE_NAME = "score.json"
 EXPORT_MARK_NAME = "fmlaunch.json"
 
 FileChecksums = dict[str, tuple[int, int]]
@@ -76,6 +77,8 @@ class TrainState:
     """Since the run last got well past a spike."""
     passed_over: tuple[RowRange, ...] = ()
     """The rows that rollbacks have skipped, in order."""
+    source_tokens: tuple[int, ...] = ()
+    """The tokens trained on, by source of the DataHistory. Sources that were added later may be missing at its end."""
 
     def first_kept_row(self, row: int) -> int:
         """`row`, or the next that is not passed over."""
@@ -108,6 +111,49 @@ class MixtureState(Record):
     first_row: int
     taken: list[int]
     """The rows that each had given before `first_row`, from which on these limits have held."""
+
+
+class MixturePhase(MixtureState):
+    """A stretch of rows, up to the next phase's first, in which the sources' shares stay the same."""
+
+    step: int
+    """The steps that were expected before it."""
+    weights: list[float]
+    """In any unit. 0 for a source that it does not use."""
+
+    @property
+    def shares(self) -> list[float]:
+        return [weight / sum(self.weights) for weight in self.weights]
+
+
+class KnownSource(Record):
+    """A source that a run has, or once had."""
+
+    name: str
+    hash: str
+    rows: int
+    tokens: int
+    """These three stand for its content."""
+    end_ids: tuple[int, ...]
+    is_dropped: bool = False
+    row_index: str = ""
+    """The name of its rows in the token cache. A rollback may need them after it was dropped."""
+    token_files: JsonObject | None = None
+    """In place of that, for token files: what opens them."""
+
+
+class DataHistory(Record):
+    """Which row comes from where, over the whole of a run. A source keeps its place in the lists for good."""
+
+    sources: list[KnownSource]
+    phases: list[MixturePhase]
+    """With those that a schedule has still to bring."""
+    row_settings: str
+    """A digest of the settings by which every source's rows are cut and shuffled."""
+    asked: str
+    """A digest of the weights and limits that the last phases were made for."""
+    fingerprint: str
+    """Of the data as the latest launch named it."""
 
 
 class Adapter(Record):
@@ -146,11 +192,13 @@ class LaunchManifest(Record):
     model: JsonObject
     """The Hugging Face config."""
     data: str
-    """The fingerprint of the tokens and their order."""
+    """The fingerprint of the tokens and their order, as they were named at the first row."""
     data_rules: int = 1
     """The version of `formats.DATA_RULES` by which those tokens were made."""
     mixture: MixtureState | None = None
-    """Version 1 does not say."""
+    """Only in version 2."""
+    data_history: DataHistory | None = None
+    """From version 3 on."""
     row_indexes: tuple[str, ...] = ()
     """Its rows in the token cache, as paths from the folder of its run's checkpoints. Version 1 does not say."""
     precision: Precision
@@ -181,6 +229,16 @@ class CheckpointManifest(LaunchManifest, RecordFile):
     files: FileChecksums
     sound: bool = True
     """Whether its weights were seen to give a usual loss. Version 1 never looked."""
+
+
+class Score(RecordFile):
+    """A checkpoint's score.json. It is no part of the manifest, since a run that stops saves before it evaluates."""
+
+    FORMAT = formats.SCORE
+
+    eval_loss: float
+    data: str
+    """A digest of the rows that it was evaluated on. Only scores on the same rows are compared."""
 
 
 class ExportMark(RecordFile):

@@ -53,6 +53,7 @@ class EvalMetrics(RecordLine):
     eval_loss: float
     eval_perplexity: float
     time: float
+    eval_loss_by_task: dict[str, float] = Field(default_factory=dict)
 
 
 class TrainerEvent(RecordLine):

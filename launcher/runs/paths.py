@@ -11,6 +11,7 @@ METRICS = "metrics.jsonl"
 TRAINER_EVENTS = "trainer.jsonl"
 INSPECT = "inspect.txt"
 SPEED = "speed.json"
+SOURCES = "sources.json"
 FINAL = "final"
 
 
@@ -111,6 +112,10 @@ class RunPaths:
     @property
     def speed(self) -> Path:
         return self.logs / SPEED
+
+    @property
+    def sources(self) -> Path:
+        return self.logs / SOURCES
 
     @property
     def flight_records(self) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from launcher.config.dataset import training_sources
 from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
 from launcher.config.parallel import StoredBatch
@@ -264,8 +265,18 @@ def is_finished(job: TrainJob, start: Start) -> bool:
     if job.checkpoint.on_divergence == "rollback" and start.checkpoint.manifest.state.open_spike:
         return False
     if job.batch.epochs:
-        return not changes_since(start.checkpoint.manifest, job)
+        stored = start.checkpoint.manifest
+        return not (changes_since(stored, job) or _names_other_sources(job, stored))
     return job.batch.stop_when_end and start.checkpoint.step >= job.batch.train_iters
+
+
+def _names_other_sources(job: TrainJob, stored: CheckpointManifest) -> bool:
+    try:
+        names = {source.name for source in training_sources(job.data)[0]}
+    except InputError:  # A finished run does not need its data.
+        return False
+    history = stored.data_history
+    return bool(history and names - {source.name for source in history.sources if not source.is_dropped})
 
 
 def check_same_rows(job: TrainJob, start: Start) -> None:
@@ -281,10 +292,10 @@ def check_same_rows(job: TrainJob, start: Start) -> None:
             raise data_has_changed(stored.step, ", ".join(changes))
 
 
-def data_has_changed(step: int, what: str) -> InputError:
+def data_has_changed(step: int, what: str, other_way: str = "") -> InputError:
     return InputError(
         f"The data has changed since step {step} was saved: {what}.",
-        "Restore it; or pass --restart_data True to go on from the new data's first row.",
+        f"Restore it; or pass --restart_data True to go on from the new data's first row. {other_way}".rstrip(),
     )
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from launcher.config.dataset import training_sources
+from launcher.data.sources.token_names import index_beside, megatron_tokens
 from launcher.errors import InputError, LaunchError, shorten
 from launcher.launch.plan import LaunchPlan
 from launcher.launch.resolve import PATH_KEYS
@@ -58,7 +59,9 @@ def _paths_to_mount(plan: LaunchPlan, words: list[str]) -> list[str]:
     inputs += [os.path.dirname(plan.settings.entry.script), os.environ.get("HF_HOME", "")]
     if plan.entry_point.is_bundled:
         with contextlib.suppress(LaunchError):  # The checks report it.
-            inputs += [source.path for source in training_sources(plan.job.data)[0]]
+            for source in training_sources(plan.job.data)[0]:
+                tokens = megatron_tokens(source.path) or source.path
+                inputs += filter(None, [tokens, index_beside(tokens)])
     # A glob's files lie in the folder before its first wildcard.
     inputs = [re.sub(r"[^/]*[*?\[].*", "", name) for text in inputs for name in text.split(",")]
     needed = [os.getcwd(), plan.paths.work_dir, plan.job.paths.cache_dir, *filter(os.path.exists, inputs)]

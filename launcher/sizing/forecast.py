@@ -94,7 +94,9 @@ def run_disk_bytes(work: Workload, saving: CheckpointSettings, steps: int | None
     if steps:
         limits.append(math.ceil(steps / saving.save_iters))
     if saving.save_total_limit:
-        limits.append(saving.save_total_limit + 1)  # An old one goes only once the new one is whole.
+        spaced = (steps or 0) // math.lcm(saving.keep_every, saving.save_iters) if saving.keep_every else 0
+        # An old one goes only once the new one is whole.
+        limits.append(saving.save_total_limit + (saving.keep_best or 0) + spaced + 1)
     if not limits:
         return None
     final_model = work.shape.parameters * work.element_bytes

@@ -49,8 +49,9 @@ def advise_lr(
     rows = budget_rows(batch, mixture, global_batch_size)
     rows_counted = real_tokens = targets = 0
     # Runs of rows, evenly spread: single rows at a fixed stride could fall in step with the mixture.
-    for start in range(0, rows, ROWS_PER_READ * max(1, rows // SAMPLE_ROWS)):
-        sample = mixture.batch(start, min(ROWS_PER_READ, rows - start))
+    end = max(rows, mixture.readable_from + 1)
+    for start in range(mixture.readable_from, end, ROWS_PER_READ * max(1, rows // SAMPLE_ROWS)):
+        sample = mixture.batch(start, min(ROWS_PER_READ, end - start))
         rows_counted += len(sample.row_lengths)
         real_tokens += len(sample.inputs)
         targets += int((sample.targets != IGNORED).sum())

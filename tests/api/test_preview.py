@@ -1,7 +1,5 @@
 import os
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,14 +11,6 @@ from tests.support.files import pairs, write, write_lines
 from tests.support.training import MODEL, as_args, small_flags, train
 
 LONG_CHAT = {"messages": [user("q"), answer("a" * 100)]}
-
-
-@pytest.fixture
-def queue(monkeypatch):
-    """Flags for a stand-in queue, which leaves the file `submitted`."""
-    write("bin/qsub", "#!/bin/sh\ncat >submitted; echo 42.head\n").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
-    return ["--scheduler=pbs", "--device=cpu"]
 
 
 def looked_at(**settings):
@@ -93,3 +83,9 @@ print('{{{{"refusal": "another base"}}}}')
     outcome = fm(*queue, *as_args(small_flags()))
     assert (os.path.exists("submitted"), "got nowhere in 2 s" in outcome.err) == (is_queued,) * 2
     assert ("another base" in outcome.err) != is_queued
+
+
+def test_a_split_that_an_unknown_family_cannot_take_is_not_queued(fm, queue):
+    model = {"model_type": "mamba", "vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1}
+    outcome = fm(*queue, *as_args(small_flags(model=model, n_gpus=2, tp_size=2)))
+    assert (outcome.status, "tp_size" in outcome.err, os.path.exists("submitted")) == (2, True, False)

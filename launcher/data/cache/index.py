@@ -68,6 +68,14 @@ class RowSummary(RecordFile):
     checked_bytes: list[int | None] | None = None
     """How much of each shard its checksums cover. None in version 1, whose own files have none either."""
 
+    @classmethod
+    def of_plain_rows(
+        cls, hash: str, rows: int, tokens: int, end_ids: tuple[int, ...] = (), records: int = 0
+    ) -> "RowSummary":
+        """For rows that are not in the cache."""
+        sizes = {"records": records, "rows": rows, "pieces": rows, "tokens": tokens, "broken": 0}
+        return cls.model_validate(sizes | {"hash": hash, "notes": {}, "errors": [], "shards": [], "end_ids": end_ids})
+
 
 @dataclass
 class _Census:
@@ -222,6 +230,9 @@ class SourceRows:
     def shards(self) -> list[Shard]:
         return [shard for file in self._shards if (shard := Shard.open(file.path))]
 
+    def highest_id(self) -> int:
+        return max(shard.highest_id() for shard in self.shards())
+
     def longest(self) -> int:
         """The positions that its longest record would take. This reads the index of every shard."""
         indexes = (records for shard in self.shards() for records, _ in shard.read_index())
@@ -242,10 +253,7 @@ class SourceRows:
                 yield file.path
 
     def read(self, row: int) -> list[Tokens]:
-        """The tokens of each piece, [count + 1]: its inputs, and one more as the last target. Safe in any thread.
-
-        Raises CacheError.
-        """
+        """As `Rows.read` says."""
         try:
             return self._read(row)
         except CacheError as error:

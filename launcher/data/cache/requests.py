@@ -25,6 +25,14 @@ BUILD_ROUNDS = 3
 SHARDS_STAY_WITHIN_S = 120
 
 
+def cache_folder(cache_dir: str) -> Path:
+    return Path(cache_dir, f"v{TOKEN_CACHE.version}")
+
+
+def rows_folder(cache_dir: str) -> Path:
+    return cache_folder(cache_dir) / "rows"
+
+
 @dataclass(frozen=True)
 class RowRequest:
     recipe: TokenRecipe
@@ -35,12 +43,12 @@ class RowRequest:
 
     @property
     def folder(self) -> Path:
-        return Path(self.cache_dir, f"v{TOKEN_CACHE.version}")
+        return cache_folder(self.cache_dir)
 
     @functools.cached_property
     def prefix(self) -> Path:
         """The path of the index's files, without their endings."""
-        return self.folder / "rows" / row_key(self.token_keys.values(), self.layout)
+        return rows_folder(self.cache_dir) / row_key(self.token_keys.values(), self.layout)
 
     @functools.cached_property
     def tasks(self) -> list[TokeniseTask]:

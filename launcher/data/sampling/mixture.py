@@ -1,26 +1,23 @@
-"""The rows of a run, mixed from its sources. Any row can be read without reading those before it.
+"""The rows of a run, mixed from its sources. Any row can be read without reading those before it."""
 
-Each source's rows fall due at even intervals on one timeline, as often as its share of tokens needs.
-Row i is the i-th to fall due, which a bisection finds without visiting those before it.
-"""
-
-import heapq
+import bisect
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.cache.index import SourceRows
+from launcher.config.dataset import LaterWeights, weight_after
+from launcher.data.sampling.rows import Rows
 from launcher.data.sampling.shuffle import mix_numbers, permute, positions_within
+from launcher.data.sampling.timeline import Timeline
 from launcher.data.tokenizers.encode import NO_LOSS, Tokens
-from launcher.runs.manifest import MixtureState
+from launcher.runs.manifest import MixturePhase
 
 IGNORED = -100
 """The target of a position that bears no loss: the `ignore_index` of torch's cross-entropy."""
-# The interval between rows of the most frequent source. Times are integers, so that every machine agrees on them.
-SHORTEST_PERIOD = 2**40
 
 
 @dataclass(frozen=True)
@@ -56,44 +53,64 @@ class Batch:
             row_tasks=[task for task, _ in rows],
         )
 
+    def tokens_by_task(self) -> Counter[int]:
+        tokens: Counter[int] = Counter()
+        for task, length in zip(self.row_tasks, self.row_lengths, strict=True):
+            tokens[task] += length
+        return tokens
+
 
 @dataclass(frozen=True)
 class SourceStream:
-    """One source's rows, and how much of them a mixture takes."""
+    """One source's rows, and how much of them a launch asks for."""
 
-    rows: SourceRows
+    rows: Rows
     weight: float
-    """Its share of tokens, in any unit."""
+    """Its share of tokens at step 0, in any unit."""
     passes: float | None
     """None: without end."""
+    later_weights: LaterWeights = ()
+    may_repeat: bool = True
+
+    def for_epochs(self, epochs: float | None) -> "SourceStream":
+        return replace(self, passes=epochs if self.may_repeat else min(1.0, epochs or 1.0))
 
     @property
     def row_limit(self) -> int | None:
         # Rounded first, since 0.1 * 30 is a little over 3.
         return None if self.passes is None else math.ceil(round(self.passes * self.rows.rows, 6))
 
+    @property
+    def is_dropped(self) -> bool:
+        return not (self.weight or self.later_weights)
+
+
+def phase_of(
+    streams: list[SourceStream], step: int, first_row: int = 0, taken: list[int] | None = None
+) -> MixturePhase:
+    """With the weights that hold after so many steps."""
+    return MixturePhase(
+        step=step,
+        first_row=first_row,
+        taken=taken or [0] * len(streams),
+        weights=[weight_after(step, stream.weight, stream.later_weights) for stream in streams],
+        limits=[stream.row_limit for stream in streams],
+    )
+
 
 class Mixture:
-    """A task is a source, by its index in `streams`.
-
-    The timeline starts at `first_row`, by which each source had given as many rows as `taken` says.
-    """
+    """A task is a source, by its index in `streams`. Without `phases`, their first weights hold throughout."""
 
     def __init__(
-        self, streams: list[SourceStream], seed: int, first_row: int = 0, taken: list[int] | None = None
+        self, streams: list[SourceStream], seed: int, phases: list[MixturePhase] | None = None, readable_from: int = 0
     ) -> None:
         self.streams = streams
         self.seed = seed
-        self.state = MixtureState(
-            limits=[stream.row_limit for stream in streams], first_row=first_row, taken=taken or [0] * len(streams)
-        )
-        self._limits = [
-            None if limit is None else max(0, limit - before)
-            for limit, before in zip(self.state.limits, self.state.taken, strict=True)
-        ]
-        row_rates = [stream.weight * stream.rows.rows / stream.rows.tokens for stream in streams]
-        self._periods = [round(SHORTEST_PERIOD * max(row_rates) / rate) for rate in row_rates]
-        self.length = None if None in self._limits else first_row + sum(limit or 0 for limit in self._limits)
+        self.readable_from = readable_from
+        """Earlier rows may be of a source that is gone."""
+        self.phases = phases or [phase_of(streams, 0)]
+        self._timelines = [Timeline(phase, [stream.rows for stream in streams]) for phase in self.phases]
+        self.length = self._timelines[-1].end
         """Rows, or None if they never run out."""
 
     @property
@@ -101,84 +118,46 @@ class Mixture:
         """The sources' names."""
         return [stream.rows.name for stream in self.streams]
 
+    @property
+    def sources(self) -> list[Rows]:
+        """Without those that the run has dropped."""
+        return [stream.rows for stream in self.streams if not stream.is_dropped]
+
     def batch(self, start: int, count: int) -> Batch:
         """Rows `start` and on. Fewer than `count`, or none, past the end of a finite mixture."""
         return Batch.of([(task, self._read(task, number)) for task, number in self._schedule(start, count)])
+
+    def first_rows(self, count: int) -> Batch:
+        return self.batch(self.readable_from, count)
 
     def documents(self, row: int) -> list[Tokens]:
         """One row's documents as the cache holds them, with NO_LOSS set and the last target included."""
         return [tokens for task, number in self._schedule(row, 1) for tokens in self._read(task, number)]
 
-    def continuing(self, earlier: MixtureState, rows: int) -> "Mixture":
-        """The same sources, for a run that has consumed `rows` rows under other limits, such as fewer epochs.
-
-        Had these limits held from the start, a source that ran out early would have given more of those rows. So the
-        timeline starts anew, and each source goes on from where it really is.
-        """
-        streams = [
-            replace(stream, passes=None if limit is None else limit / stream.rows.rows)
-            for stream, limit in zip(self.streams, earlier.limits, strict=True)
-        ]
-        taken = Mixture(streams, self.seed, earlier.first_row, earlier.taken).counts(rows)
-        unbroken = Mixture(self.streams, self.seed, earlier.first_row, earlier.taken)
-        return unbroken if unbroken.counts(rows) == taken else Mixture(self.streams, self.seed, rows, taken)
-
     def counts(self, rows: int) -> list[int]:
         """How many of the first `rows` rows come from each source."""
-        return [before + since for before, since in zip(self.state.taken, self._counts_since_start(rows), strict=True)]
+        return self._timelines[self._phase_number(rows)].counts(rows)
 
-    def sources_used_up(self, rows: int) -> int:
-        """By the first `rows` rows. Each changes the mixture."""
-        if len(self.streams) == 1 or all(limit is None for limit in self._limits):
-            return 0
-        return sum(count == limit for count, limit in zip(self._counts_since_start(rows), self._limits, strict=True))
+    def phase_at(self, row: int) -> MixturePhase:
+        return self.phases[self._phase_number(row)]
 
-    def _counts_since_start(self, rows: int) -> list[int]:
-        if self.length is not None:
-            rows = min(rows, self.length)
-        rows = max(0, rows - self.state.first_row)
-        if len(self.streams) == 1:
-            return [rows]
-        # No two rows fall due together, so there is a time before which exactly that many do.
-        earliest = 0
-        latest = (2 * rows + 2) * max(self._periods) * len(self.streams)
-        while True:
-            time = (earliest + latest) // 2
-            counts = self._due_before(time)
-            if sum(counts) == rows:
-                return counts
-            if sum(counts) < rows:
-                earliest = time + 1
-            else:
-                latest = time
+    def shares_at(self, row: int) -> list[float]:
+        """Of the tokens that are drawn there. A source that is used up has none."""
+        timeline = self._timelines[self._phase_number(row)]
+        weights = [
+            weight * has for weight, has in zip(timeline.phase.weights, timeline.has_rows_left(row), strict=True)
+        ]
+        return [weight / (sum(weights) or 1) for weight in weights]
 
-    def _due(self, task: int, number: int) -> int:
-        """When a task's row falls due: in the middle of its interval. The task's own number breaks ties."""
-        return (2 * number + 1) * self._periods[task] * len(self.streams) + task
-
-    def _due_before(self, time: int) -> list[int]:
-        """The inverse of `_due`, for each task."""
-        counts = []
-        for task, (period, limit) in enumerate(zip(self._periods, self._limits, strict=True)):
-            count = ((time - task - 1) // (period * len(self.streams)) + 1) // 2
-            counts.append(count if limit is None else min(count, limit))
-        return counts
+    def _phase_number(self, row: int) -> int:
+        return max(0, bisect.bisect(self.phases, row, key=lambda phase: phase.first_row) - 1)
 
     def _schedule(self, start: int, count: int) -> Iterator[tuple[int, int]]:
-        """For each row, its task, and how many of that task's rows come before it."""
-        queue = [
-            (self._due(task, number), task, number)
-            for task, number in enumerate(self._counts_since_start(start))
-            if number != self._limits[task]
-        ]
-        heapq.heapify(queue)
-        for _ in range(count):
-            if not queue:
-                return
-            _, task, number = heapq.heappop(queue)
-            yield task, self.state.taken[task] + number
-            if number + 1 != self._limits[task]:
-                heapq.heappush(queue, (self._due(task, number + 1), task, number + 1))
+        end = start + count
+        for number in range(self._phase_number(start), self._phase_number(end - 1) + 1):
+            stop = min(end, self.phases[number + 1].first_row) if number + 1 < len(self.phases) else end
+            yield from self._timelines[number].schedule(start, stop - start)
+            start = stop
 
     def _read(self, task: int, number: int) -> list[Tokens]:
         source = self.streams[task].rows

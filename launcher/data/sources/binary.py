@@ -20,6 +20,10 @@ SOME_SHARE, LARGE_SHARE = 0.01, 0.4
 NULS_WITHIN_CHARS = 64
 
 
+class MayBeTokensError(InputError):
+    """A file is neither text nor any known kind of binary file, and is named like an array."""
+
+
 def refuse_lfs_pointer(path: str, sample: bytes) -> None:
     if len(sample) <= LARGEST_POINTER and LFS_POINTER.match(sample):
         raise InputError(
@@ -52,14 +56,15 @@ def is_text(sample: bytes, encoding: str, ending: str, is_vouched_for: bool) -> 
 
 def not_text(path: str, ending: str, media_type: str | None, known_endings: str) -> InputError:
     if ending in ARRAY_ENDINGS and not media_type:
-        return InputError(
+        return MayBeTokensError(
             f"{path} is not a text file; it may hold token ids, as nanoGPT's train.bin does.",
-            "Name the text that they were made from. "
+            "If so, make it a source of its own, not compressed, and name their type with --token_dtype. "
             "If it is text, rename it to end in .txt, and name its encoding with --data_encoding.",
         )
     if media_type:
+        as_ids = " If it holds token ids, name their type with --token_dtype." if ending in ARRAY_ENDINGS else ""
         return InputError(
-            f"{path} is not a text file, but {media_type}.", f"Unpack or convert it to one of {known_endings}."
+            f"{path} is not a text file, but {media_type}.", f"Unpack or convert it to one of {known_endings}.{as_ids}"
         )
     return InputError(
         f"{path} is not a text file.",

@@ -16,6 +16,7 @@ from launcher.data.sources.copies import doubts_about_copies, linked_copies, mis
 from launcher.data.sources.left_out import NAMES_SHOWN, Reason, describe_left_out, some_of
 from launcher.data.sources.readers import FORMAT_BY_ENDING, has_data_name, inspect_file
 from launcher.data.sources.splits import Split, assign_splits, doubts_about_names
+from launcher.data.sources.token_names import megatron_tokens, take_token_files
 from launcher.data.sources.walk import Listing, list_files
 from launcher.errors import InputError, first_line
 
@@ -31,6 +32,8 @@ class SourceFiles:
     """Every other file of the source, or a folder of them."""
     doubts: list[str] = field(default_factory=list)
     """Sentences about what is read, where the names suggest a slip."""
+    hold_tokens: bool = False
+    """Whether they are files of token ids, and not of records."""
 
 
 def check_source(source: DataSource) -> None:
@@ -39,10 +42,11 @@ def check_source(source: DataSource) -> None:
         hint = "A relative path starts at the dataset config's folder."
         raise InputError(f"The transform {source.options.transforms} ({source.where}) does not exist.", hint)
     if not hub_dataset(source):
-        first = next(iter(_regular_files(source, _local_path(source))[1]))
-        # Token ids and LFS pointers are worth a look before the job has waited in a queue.
+        _, stats, hold_tokens = _regular_files(source, _local_path(source))
+        first = next(iter(stats))
+        # Binary files and LFS pointers are worth a look before the job has waited in a queue.
         is_suspect = not has_data_name(first) or os.path.getsize(first) <= LARGEST_POINTER
-        if is_suspect and not detect_compression(first):
+        if is_suspect and not (hold_tokens or detect_compression(first)):
             inspect_file(first, source)
     elif not importlib.util.find_spec("datasets"):
         raise InputError(
@@ -56,13 +60,13 @@ def find_files(source: DataSource) -> SourceFiles:
     if on_hub:
         return _download(*on_hub[:3])
     path = _local_path(source)
-    listing, stats = _regular_files(source, path)
+    listing, stats, hold_tokens = _regular_files(source, path)
     if os.path.isdir(path):
         splits, doubts = assign_splits(list(stats), listing.declared)
         doubts += missing_shards(stats)[:NAMES_SHOWN]
     else:
         splits = dict.fromkeys(stats, "train")
-        doubts = doubts_about_names([file for file in stats if has_data_name(file)])
+        doubts = doubts_about_names([file for file in stats if hold_tokens or has_data_name(file)])
 
     left_out = linked_copies(sorted(stats, key=lambda file: SPLIT_ORDER.index(splits[file])), stats)
     by_split = []
@@ -73,12 +77,11 @@ def find_files(source: DataSource) -> SourceFiles:
     train, validation, test, unused = by_split
     left_out |= dict.fromkeys(unused + test if validation else unused, Reason.OTHER_SPLIT)
     doubts += doubts_about_copies(train)
-    empty = [file for file in train if not stats[file].st_size and has_data_name(file)]
+    empty = [file for file in train if not stats[file].st_size and (hold_tokens or has_data_name(file))]
     if empty:  # A download or a job that failed leaves such files.
         doubts.append(f"Empty: {some_of(empty)}.")
-    return SourceFiles(
-        train, validation or test, listing.left_out | left_out, [*dict.fromkeys(listing.doubts), *doubts]
-    )
+    doubts = [*dict.fromkeys(listing.doubts), *doubts]
+    return SourceFiles(train, validation or test, listing.left_out | left_out, doubts, hold_tokens)
 
 
 def left_out_notes(source_name: str, files: SourceFiles) -> list[str]:
@@ -100,11 +103,14 @@ def _local_path(source: DataSource) -> str:
     path = os.path.expanduser(source.path)
     if path.startswith("python:"):
         return os.path.join(glob.escape(sysconfig.get_path("stdlib")), path.removeprefix("python:"))
-    return path
+    return megatron_tokens(path) or path
 
 
-def _regular_files(source: DataSource, path: str) -> tuple[Listing, dict[str, os.stat_result]]:
-    """What `path` stands for, and the status of each file of it that can be read. Raises if there is none."""
+def _regular_files(source: DataSource, path: str) -> tuple[Listing, dict[str, os.stat_result], bool]:
+    """What `path` stands for, the status of each file of it that can be read, and whether those hold token ids.
+
+    Raises if there is none.
+    """
     listing = list_files(path)
     if not listing:
         refuse_url("path", source.path, source.where)
@@ -112,6 +118,7 @@ def _regular_files(source: DataSource, path: str) -> tuple[Listing, dict[str, os
             f"The data {source.path} ({source.where}) does not exist.",
             "Supply it, or name yours with --data FILE or --dataset_config. Paths start at the working directory.",
         )
+    hold_tokens = take_token_files(listing, source)
     stats = {}
     for file in listing.files:
         if f"{file}.aria2" in listing.left_out:  # aria2 writes under the final name, and in no order.
@@ -130,7 +137,7 @@ def _regular_files(source: DataSource, path: str) -> tuple[Listing, dict[str, os
             " ".join([f"{source.path} ({source.where}) has no data files.", *describe_left_out(listing.left_out)]),
             f"Known endings: {' '.join(FORMAT_BY_ENDING)}. A file that you name yourself may have any.",
         )
-    return listing, stats
+    return listing, stats, hold_tokens
 
 
 def _status(file: str) -> os.stat_result:

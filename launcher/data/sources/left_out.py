@@ -12,6 +12,7 @@ class Reason(StrEnum):
     BOOKKEEPING = "a tool's own bookkeeping"
     """It can hold no records, so the notes pass over it."""
     OTHER_KIND = "no data format has such an ending"
+    MAY_BE_TOKENS = "no records; to train on token files, name them"
     HIDDEN = "hidden"
     DESCRIPTION = "a description of the data"
     BACKUP = "a backup"

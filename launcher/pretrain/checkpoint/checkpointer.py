@@ -17,10 +17,11 @@ from launcher.pretrain.optim.base import Optimizer
 from launcher.runs import checkpoints
 from launcher.runs.checkpoints import Checkpoint
 from launcher.runs.lease import check_inherited_claim
-from launcher.runs.manifest import CheckpointManifest, ExportMark, LaunchManifest, TrainState
+from launcher.runs.manifest import SCORE_NAME, CheckpointManifest, ExportMark, LaunchManifest, Score, TrainState
 from launcher.runs.metrics import Saved, TrainerEvent
 from launcher.runs.paths import FINAL
 from launcher.runs.resume import Start, committed, count_saves, has_final_model
+from launcher.runs.retention import Retention, whole_checkpoints
 from launcher.runs.side_files import restore_side_files
 
 
@@ -38,9 +39,10 @@ class Checkpointer:
         precision: Precision,
         start: Start,
         manifest: LaunchManifest,
+        readable_from: int,
         log_event: Callable[[TrainerEvent], None],
     ) -> None:
-        """`manifest` is only written out. `hf_files` is called at most once, on rank 0."""
+        """`hf_files` is called at most once, on rank 0. Rows before `readable_from` can no longer be read."""
         self.folder = folder
         self.settings = settings
         self.context = model.context
@@ -50,21 +52,38 @@ class Checkpointer:
         self.precision = precision
         self.start = start
         self.manifest = manifest
+        self.readable_from = readable_from
         self.log_event = log_event
         self._writer = CheckpointWriter(
             self.context,
             folder,
             self.hf_files,
-            keep_latest=settings.save_total_limit,
+            retention=Retention.of(settings),
             on_commit=lambda manifest: log_event(committed(manifest)),
         )
         self._sequence = self.context.run_on_main(self._tidy_and_count_saves)
         self._latest: ExportMark | None = None  # The checkpoint that this launch saved last, or resumed from.
+        self._scores: dict[int, Score] = {}  # Of the latest evaluation, by its step.
         if start.is_own and start.checkpoint:
             self._latest = ExportMark(step=start.checkpoint.step, sequence=start.checkpoint.sequence)
 
     def is_due(self, step: int) -> bool:
         return step % self.settings.save_iters == 0
+
+    def wants_score(self, step: int) -> bool:
+        """Whether keep_best needs an evaluation of this step's checkpoint, which is due or has just been saved."""
+        if not self.settings.keep_best:
+            return False
+        if not (self._latest and self._latest.step == step):
+            return self.is_due(step)
+        self.wait()
+        return not self.context.run_on_main(lambda: Score.read(self.folder / str(step) / SCORE_NAME))
+
+    def note_score(self, step: int, score: Score) -> None:
+        """Before that step is saved, or after."""
+        self._scores = {step: score}
+        if self._latest and self._latest.step == step:
+            self._writer.add_score(step, score)
 
     def save(self, state: TrainState, wait: bool = False, is_checked: bool = True) -> None:
         """Saves each step once. Under async_save it returns before the checkpoint is whole, unless `wait`.
@@ -89,7 +108,7 @@ class Checkpointer:
         )
         tensors = by_checkpoint_key(self.model.saved_weights()) | self.optimizer.state_dict()
         in_background = self.settings.async_save and not wait
-        self._writer.write(tensors, manifest, in_background)
+        self._writer.write(tensors, manifest, self._scores.get(state.step), in_background)
         self._latest = ExportMark(step=state.step, sequence=self._sequence)
         self.log_event(Saved(step=state.step, seconds=time.perf_counter() - began, in_background=in_background))
 
@@ -103,24 +122,20 @@ class Checkpointer:
     def sound_before(self, step: int) -> list[Checkpoint]:
         """The run's checkpoints from before `step` whose weights were seen to be sound, the latest first."""
         self.wait()
-        saved = self.context.run_on_main(
-            lambda: [
-                one for one in checkpoints.list_checkpoints(self.folder) if not (one.damage() or one.noted_damage())
-            ]
-        )
+        saved = self.context.run_on_main(lambda: whole_checkpoints(self.folder))
         return [one for one in saved if one.lineage == self.start.lineage and one.manifest.sound and one.step < step]
 
     def can_go_back_before(self, step: int) -> bool:
-        return any(checkpoint.manifest.data == self.manifest.data for checkpoint in self.sound_before(step))
+        return any(map(self._has_our_rows, self.sound_before(step)))
 
     def go_back_before(self, step: int) -> TrainState | None:
         """Loads the latest of those that is whole, and returns its state. None if there is none."""
         for checkpoint in self.sound_before(step):
-            is_same_data = checkpoint.manifest.data == self.manifest.data
-            if is_same_data and not shared_damage(checkpoint, self.context):
+            if self._has_our_rows(checkpoint) and not shared_damage(checkpoint, self.context):
                 load_checkpoint(checkpoint, self.model.saved_weights(), self.optimizer.state_dict(), strict=True)
                 self.optimizer.set_steps_taken(checkpoint.manifest.state.adam_step)
                 self._latest = ExportMark(step=checkpoint.step, sequence=checkpoint.sequence)
+                self._scores = {}
                 return checkpoint.manifest.state
         return None
 
@@ -143,6 +158,9 @@ class Checkpointer:
         if not resumed or resumed.step != step or self._latest != ExportMark(step=step, sequence=resumed.sequence):
             return False
         return self.context.run_on_main(lambda: has_final_model(self.start))
+
+    def _has_our_rows(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.manifest.data == self.manifest.data and checkpoint.manifest.state.rows >= self.readable_from
 
     def _tidy_and_count_saves(self) -> int:
         check_inherited_claim()

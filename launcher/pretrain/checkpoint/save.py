@@ -19,8 +19,8 @@ from launcher.pretrain.distributed.shards import local_shard
 from launcher.runs import checkpoints
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.lease import check_inherited_claim
-from launcher.runs.manifest import CheckpointManifest, FileChecksums
-from launcher.runs.retention import prune
+from launcher.runs.manifest import SCORE_NAME, CheckpointManifest, FileChecksums, Score
+from launcher.runs.retention import Retention, prune
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class CheckpointWriter:
         context: DistributedContext,
         folder: Path,
         hf_files: Callable[[], HfFiles],
-        keep_latest: int | None,
+        retention: Retention | None,
         on_commit: Callable[[CheckpointManifest], None],
     ) -> None:
         """Both callbacks run on rank 0 alone, as a part of each write: saving a tokenizer takes a while."""
         self.context = context
         self.folder = folder
         self.hf_files = hf_files
-        self.keep_latest = keep_latest
+        self.retention = retention
         self.on_commit = on_commit
         # A group of its own: a save in the background on the trainer's would mix up their collectives.
         self._group = new_control_group(context.dims)
@@ -51,13 +51,20 @@ class CheckpointWriter:
         self._pending: Future[None] | None = None
         self._host_copies: dict[str, Tensor] = {}
 
-    def write(self, tensors: dict[str, Tensor], manifest: CheckpointManifest, in_background: bool) -> None:
+    def write(
+        self, tensors: dict[str, Tensor], manifest: CheckpointManifest, score: Score | None, in_background: bool
+    ) -> None:
         """The manifest's `files` are filled in here."""
         self.wait()
         if in_background:
-            self._pending = self._thread.submit(self._write, self._copy_to_host(tensors), manifest)
+            self._pending = self._thread.submit(self._write, self._copy_to_host(tensors), manifest, score)
         else:
-            self._write(tensors, manifest)
+            self._write(tensors, manifest, score)
+
+    def add_score(self, step: int, score: Score) -> None:
+        """To the checkpoint that was saved last."""
+        self.wait()
+        self.context.run_on_main(lambda: self._settle(self.folder / str(step), score), self._group)
 
     def wait(self) -> None:
         """Until the save in the background has ended, if there is one. Raises its error."""
@@ -83,7 +90,7 @@ class CheckpointWriter:
             torch.cuda.current_stream().synchronize()
         return self._host_copies
 
-    def _write(self, tensors: dict[str, Tensor], manifest: CheckpointManifest) -> None:
+    def _write(self, tensors: dict[str, Tensor], manifest: CheckpointManifest, score: Score | None) -> None:
         """Every rank gets the same error, so all try again together."""
         target = self.folder / str(manifest.step)
         pauses = retry.pauses(SAVE_PATIENCE_FACTOR * retry.patience())
@@ -98,8 +105,8 @@ class CheckpointWriter:
                 if pause >= retry.WORTH_A_WARNING_S:
                     logger.warning(f"{error.message} Trying again.")
             time.sleep(pause)
-        if self.keep_latest:
-            self.context.run_on_main(lambda: self._prune(target), self._group)
+        if self.retention or score:
+            self.context.run_on_main(lambda: self._settle(target, score), self._group)
 
     def _write_once(self, tensors: dict[str, Tensor], manifest: CheckpointManifest, target: Path) -> None:
         context = self.context
@@ -144,10 +151,13 @@ class CheckpointWriter:
             logger.info(f"The earlier {target} was moved to {moved_to.name}.")
         self.on_commit(manifest)
 
-    def _prune(self, newest: Path) -> None:
-        assert self.keep_latest
+    def _settle(self, newest: Path, score: Score | None) -> None:
+        """If the run is killed before this, its next start evaluates that checkpoint again."""
         check_inherited_claim()
-        prune(newest, self.keep_latest)
+        if score:
+            score.write(newest / SCORE_NAME)
+        if self.retention:
+            prune(newest, self.retention)
 
 
 def _read_back(folder: Path, written: FileChecksums, target: Path) -> FileChecksums:

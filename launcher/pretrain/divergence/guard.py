@@ -52,7 +52,7 @@ class DivergenceGuard:
         self.metrics = metrics
         self._detector = SpikeDetector(state, self._loss_of)
         self._alerts: list[Alert] = []
-        self._sources_used_up = dataloader.mixture.sources_used_up(state.rows)
+        self._shares = dataloader.mixture.shares_at(state.rows)
         self._looked_ahead_at = state.step
 
     def begin(self) -> None:
@@ -67,10 +67,8 @@ class DivergenceGuard:
     def observe(self, step: int, seen: SeenStep) -> None:
         """After each step, once the state counts it. Raises RollbackDue, or LaunchError if the run is to stop."""
         state = self.state
-        used_up = self.dataloader.mixture.sources_used_up(state.rows)
-        if used_up != self._sources_used_up and not state.open_spike:
+        if self._has_other_data(seen) and not state.open_spike:
             self._detector.forget()
-        self._sources_used_up = used_up
         if state.rollbacks and step > max(spike.step for spike in state.spikes) + WINDOW_STEPS:
             state.rollbacks = 0
         spike = self._detector.observe(step, seen)
@@ -86,8 +84,9 @@ class DivergenceGuard:
         if state.open_spike or not state.recent or self._looked_ahead_at == state.step:
             return
         self._looked_ahead_at = state.step
-        rows = self.dataloader.mixture.length
-        first_row = state.rows if rows is None or state.rows < rows else state.recent[-1].first_row
+        mixture, last = self.dataloader.mixture, state.recent[-1].first_row
+        has_more = mixture.length is None or state.rows < mixture.length
+        first_row = state.rows if has_more and mixture.phase_at(state.rows) is mixture.phase_at(last) else last
         spike = self._detector.judge_loss(state.step + 1, self._loss_of([first_row]))
         if spike:
             self._respond(spike)
@@ -114,12 +113,20 @@ class DivergenceGuard:
         state.rollbacks = before.rollbacks + 1
         state.passed_over = _merged([*before.passed_over, skipped])
         state.rows = state.first_kept_row(state.rows)
-        self._sources_used_up = self.dataloader.mixture.sources_used_up(state.rows)
+        self._shares = self.dataloader.mixture.shares_at(state.rows)
         self._looked_ahead_at = state.step
 
         self.metrics.log_rollback(RolledBack(spike=spike, rows=skipped, undone=before.step - state.step))
         logger.warning(f"rolled back to step {state.step}; rows {skipped[0]:,} to {skipped[1] - 1:,} are skipped.")
         progress.report(state.step)
+
+    def _has_other_data(self, seen: SeenStep) -> bool:
+        """Whether a source was used up in this step, or the steps before it are of another phase of the mixture."""
+        mixture, state = self.dataloader.mixture, self.state
+        phase = mixture.phase_at(seen.first_row)
+        before, self._shares = self._shares, mixture.shares_at(state.rows)
+        is_used_up = mixture.phase_at(state.rows) is phase and any(self._shares) and before != self._shares
+        return is_used_up or any(step.first_row < phase.first_row for step in state.recent[:1])
 
     def _respond(self, spike: Spike) -> None:
         earlier = self.checkpointer.sound_before(spike.step) if self.checkpointer else []

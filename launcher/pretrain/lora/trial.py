@@ -26,7 +26,7 @@ def try_lora(objective: NextTokenObjective, lora: Lora, rows: Mixture, tokenizer
     """Every rank calls this. Raises InputError for a layer that was asked for by name, and cannot be adapted."""
     model = objective.model
     added = np.array(list(tokenizer.marks), np.int64)
-    candidates = [rows.batch(row, 1) for row in range(ROWS_SEARCHED)]
+    candidates = [rows.batch(rows.readable_from + row, 1) for row in range(ROWS_SEARCHED)]
     row = max(candidates, key=lambda one: len(np.intersect1d(one.targets, added)))
     batch = objective.collator.collate(row)
     called: set[str] = set()

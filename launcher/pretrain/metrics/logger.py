@@ -14,6 +14,7 @@ from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.metrics.memory import MemoryMonitor
 from launcher.pretrain.metrics.mfu import MfuMeter
 from launcher.pretrain.metrics.parameter_stats import parameter_table
+from launcher.pretrain.metrics.sources import SourceCounter
 from launcher.pretrain.metrics.stragglers import StragglerDetector
 from launcher.pretrain.metrics.tensorboard import TensorBoardWriter
 from launcher.pretrain.metrics.totals import Totals
@@ -31,13 +32,14 @@ from launcher.runs.metrics import (
     latest_evaluation,
     latest_step,
 )
-from launcher.runs.paths import INSPECT, METRICS, TRAINER_EVENTS
+from launcher.runs.paths import INSPECT, METRICS, SOURCES, TRAINER_EVENTS
 from launcher.units import GIB, duration, size
 
 logger = logging.getLogger(__name__)
 
 CLAIM_HOLDS_S = 1
 LAST_TRIES_S = 10
+SOURCES_EVERY_S = 2
 STEPS_TO_PEAK_MEMORY = 2
 """By then everything that a step needs has been allocated."""
 
@@ -74,6 +76,7 @@ class MetricsLogger:
         optimizer: Optimizer,
         memory: MemoryMonitor,
         stragglers: StragglerDetector,
+        sources: SourceCounter,
         first_step: int,
         total_steps: int | None,
     ) -> None:
@@ -85,6 +88,8 @@ class MetricsLogger:
         self.first_step = first_step
         self.total_steps = total_steps
         self._optimizer = optimizer
+        self._sources = sources
+        self._sources_due = 0.0
         self._bar = ProgressBar()
         self._mfu_meter: MfuMeter | None = None
         self._tensorboard: TensorBoardWriter | None = None
@@ -131,12 +136,20 @@ class MetricsLogger:
     def log_evaluation(self, step: int, totals: Totals, seconds: float) -> None:
         if not self.context.is_main:
             return
-        line = EvalMetrics(step=step, eval_loss=totals.loss, eval_perplexity=totals.perplexity, time=time.time())
+        line = EvalMetrics(
+            step=step,
+            eval_loss=totals.loss,
+            eval_perplexity=totals.perplexity,
+            time=time.time(),
+            eval_loss_by_task=totals.loss_by_task,
+        )
         self._write(self._metrics_log, line.to_line())
         if self._tensorboard:
             self._tensorboard.write_evaluation(line, totals.loss_by_task)
         self.log_event(Evaluated(step=step, seconds=seconds))
-        logger.info(f"Evaluation at step {step}: loss {totals.loss:.4f}, perplexity {totals.perplexity:,.2f}")
+        by_task = ", ".join(f"{task} {loss:.4f}" for task, loss in totals.loss_by_task.items())
+        summary = f"Evaluation at step {step}: loss {totals.loss:.4f}, perplexity {totals.perplexity:,.2f}"
+        logger.info(f"{summary} ({by_task})" if len(totals.tasks) > 1 else summary)
 
     def log_parameters(self, step: int) -> None:
         """The table of their statistics, unless inspect_iters turns it off."""
@@ -155,6 +168,8 @@ class MetricsLogger:
     def close(self) -> None:
         """Gives what could not be written a last few tries."""
         self._bar.close()
+        if self.context.is_main and not self._fence.is_lost():
+            self._post_sources()
         logs = [self._metrics_log, self._events_log, self._inspect_log]
         if self._tensorboard:
             logs.append(self._tensorboard.log)
@@ -194,7 +209,13 @@ class MetricsLogger:
         self._write(self._metrics_log, line.to_line())
         if self._tensorboard:
             self._tensorboard.write_step(line, report.totals.loss_by_task)
+        if time.monotonic() >= self._sources_due:
+            self._post_sources()
         self._show_step(line)
+
+    def _post_sources(self) -> None:
+        self._sources.report().post(self.log_dir / SOURCES)
+        self._sources_due = time.monotonic() + SOURCES_EVERY_S
 
     def _show_step(self, line: StepMetrics) -> None:
         total = self.total_steps

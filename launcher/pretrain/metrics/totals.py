@@ -1,6 +1,7 @@
 """What a step or an evaluation adds up over its micro-batches and over all ranks."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ class Totals:
     task_losses: list[float]
     """The sum of each task's targets' losses."""
     task_targets: list[float]
-    tokens: int
+    task_tokens: list[int]
     attention_pairs: int
     squared_grad_norm: float
     """Of the gradients as the backward passes left them: scaled, and not clipped."""
@@ -35,6 +36,10 @@ class Totals:
     """The routers', without its coefficient: the mean over all tokens."""
     expert_load: float | None = None
     """The tokens of the busiest expert of any layer, as a multiple of an even share."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.task_tokens)
 
     @property
     def targets(self) -> int:
@@ -63,7 +68,7 @@ class PendingTotals:
     context: DistributedContext
     tasks: list[str]
     vector: Tensor
-    """(2 * tasks + 5,), or 2 more for a mixture of experts; in the order in which `wait` takes it apart."""
+    """(3 * tasks + 4,), or 2 more for a mixture of experts; in the order in which `wait` takes it apart."""
     read_vector: Callable[[], list[float]]
     """It does not wait for the optimizer, so the host prepares the next step meanwhile."""
     own_error: CacheError | None
@@ -79,20 +84,20 @@ class PendingTotals:
 
     def wait(self) -> Totals:
         """Raises CacheError on all ranks if any could not read its rows."""
-        *sums, tokens, attention_pairs, stop_votes, errors, squared_grad_norm = self.read_vector()
+        *sums, attention_pairs, stop_votes, errors, squared_grad_norm = self.read_vector()
         if errors:
             raise next(error for error in self.context.all_gather(self.own_error) if error)
         tasks = len(self.tasks)
-        routers = sums[2 * tasks :]
+        routers, task_tokens = sums[2 * tasks : -tasks], list(map(int, sums[-tasks:]))
         return Totals(
             tasks=self.tasks,
             task_losses=sums[:tasks],
             task_targets=sums[tasks : 2 * tasks],
-            tokens=int(tokens),
+            task_tokens=task_tokens,
             attention_pairs=int(attention_pairs),
             squared_grad_norm=squared_grad_norm,
             stop_requested=stop_votes > 0,
-            aux_loss=routers[0] / max(1, tokens) if routers else None,
+            aux_loss=routers[0] / max(1, sum(task_tokens)) if routers else None,
             expert_load=routers[1] if routers else None,
         )
 
@@ -104,7 +109,7 @@ class Accumulator:
         self.context = context
         self.tasks = tasks
         self._by_task = torch.zeros(2, len(tasks), dtype=torch.float64, device=context.device)  # Losses; targets.
-        self._tokens = 0
+        self._tokens: Counter[int] = Counter()
         self._attention_pairs = 0
         self._error: CacheError | None = None
         self._balances: list[Balance] = []
@@ -120,7 +125,7 @@ class Accumulator:
             is_of_task = target_tasks == task_numbers.unsqueeze(1)  # (tasks, targets)
             self._by_task += torch.stack([(is_of_task * losses.double()).sum(1), is_of_task.sum(1)])
         if self.context.is_first_of_its_rows:
-            self._tokens += batch.tokens
+            self._tokens += batch.task_tokens
             self._attention_pairs += batch.attention_pairs
 
     def all_reduce(self, squared_grad_norm: Tensor | None = None) -> PendingTotals:
@@ -128,7 +133,8 @@ class Accumulator:
         if squared_grad_norm is None:
             squared_grad_norm = self._by_task.new_zeros(())
         votes = [progress.stop_requested(), self._error is not None]
-        counts = self.context.counts_to_device([self._tokens, self._attention_pairs, *votes])
+        tokens = [self._tokens[task] for task in range(len(self.tasks))]
+        counts = self.context.counts_to_device([*tokens, self._attention_pairs, *votes])
         others = torch.cat([counts, squared_grad_norm.reshape(1)])
         if self._balances:
             vector = self._all_reduce_with_routers(others)

@@ -1,6 +1,7 @@
 """From rows of tokens to the tensors that a model takes."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,14 +41,18 @@ class MicroBatch:
     """(targets,): the token that follows each of those."""
     target_tasks: Tensor
     """(targets,): the number of the task that each comes from."""
-    tokens: int
-    """Without padding."""
+    task_tokens: Counter[int]
+    """By the number of the task, without padding."""
     attention_pairs: int
     """The sum of the squares of the documents' lengths."""
     row_bounds: Tensor | None = None
     """(rows, 2): where each row's real tokens start and stop among the flattened positions."""
     error: CacheError | None = None
     """Why it is only padding, where it should have had rows."""
+
+    @property
+    def tokens(self) -> int:
+        return self.task_tokens.total()
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Collator:
             target_indices=self._host_tensor(indices[has_target] - own.start),
             targets=self._host_tensor(batch.targets[has_target]),
             target_tasks=self._host_tensor(token_tasks[has_target]),
-            tokens=tokens,
+            task_tokens=batch.tokens_by_task(),
             attention_pairs=sum(size * size for size in batch.document_lengths),
             row_bounds=self._host_tensor(np.stack([row_starts, row_starts + row_lengths], 1) - own.start),
         )

@@ -1,5 +1,6 @@
 """From an encoder-decoder's pairs to the tensors that it takes. Short pairs share a row, so little is padding."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +71,7 @@ class PairCollator(Collator):
             target_indices=host(np.flatnonzero(decoded.pairs)),
             targets=host(np.concatenate([pair.target for pair in pairs] or nothing)),
             target_tasks=host(np.concatenate([np.full(len(pair.target), pair.task) for pair in pairs] or nothing)),
-            tokens=sum(len(pair.source) + len(pair.target) for pair in pairs),
+            task_tokens=sum((Counter({pair.task: len(pair.source) + len(pair.target)}) for pair in pairs), Counter()),
             attention_pairs=sum((len(pair.source) + len(pair.target)) ** 2 for pair in pairs),
         )
 

@@ -86,7 +86,7 @@ def apply_choices(
         choices = choices.changed(compile=False)
     if choices.compile:
         fixed = replace(collator, fixed_rows=chooser.layout.batch_size)
-        batch = fixed.collate(rows.batch(0, chooser.layout.batch_size))
+        batch = fixed.collate(rows.first_rows(chooser.layout.batch_size))
         is_coarse = job.parallel.float8 or has_experts(model.hf_model.config)
         if compile_if_sound(model, fixed, batch, COARSE_TOLERANCE if is_coarse else TOLERANCES[dtype]):
             collator = fixed

@@ -187,7 +187,7 @@ class SpeedChooser:
         timing = machine_timing(self.context.device, self.job.paths.cache_dir)
         if not compiling_pays(flops, timing.best_rate(self.context.device), self.context.on_gpu):
             return False, "the run is too short to repay it"
-        sample = self.rows.batch(0, SAMPLED_ROWS)
+        sample = self.rows.first_rows(SAMPLED_ROWS)
         fill = len(sample.inputs) / max(1, len(sample.row_lengths) * max_length)
         if fill < LEAST_FILL:
             return False, f"it would pad rows that are only {fill:.0%} full"

@@ -148,8 +148,7 @@ class _Comparison:
 
     def _reads_leaders_ids(self, model: FoundModel) -> bool:
         """Whether every id up to the data's highest means the same to both."""
-        streams = self.leaders_data.rows.streams
-        count = 1 + max(shard.highest_id() for stream in streams for shard in stream.rows.shards())
+        count = 1 + max(rows.highest_id() for rows in self.leaders_data.rows.sources)
         if count > min(model.tokenizer.size, model.spec.vocab_size or count):
             return False
         ours, theirs = self.leader.tokenizer.exported, model.tokenizer.exported

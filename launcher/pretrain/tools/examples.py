@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from launcher.data.cache.blocks import BlockFile
+from launcher.data.cache.index import SourceRows
 from launcher.data.cache.shards import read_tokens
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.tokenizers.encode import NO_LOSS, Tokens
@@ -69,8 +70,8 @@ def _example_of(tokens: Tokens) -> Example | None:
 
 
 def _records_in_order(held_out: Mixture) -> Iterator[_Record]:
-    for stream in held_out.streams:
-        for shard in stream.rows.shards():
+    for rows in held_out.sources:
+        for shard in rows.shards() if isinstance(rows, SourceRows) else ():
             file = BlockFile(shard.path, shard.checked_bytes)
             for records, offsets in shard.read_index():
                 for record, offset in zip(records, offsets, strict=True):

@@ -7,12 +7,12 @@ from launcher.config.dataset import named_sources
 from launcher.data.cache.requests import build_missing
 from launcher.data.config import DataConfig
 from launcher.data.prepare import prepare_data
-from launcher.data.run_data import open_rows, writing_cache
+from launcher.data.run_data import evaluation_mixture, writing_cache
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.sampling.pieces import RecordFate
 from launcher.data.sources.files import check_source, find_files
 from launcher.data.tokenizers.base import Tokenizer
-from launcher.data.wanted import WantedRows, wanted_rows
+from launcher.data.wanted import of_the_cache, wanted_rows
 from launcher.errors import InputError
 
 
@@ -67,6 +67,6 @@ def _without_training_rows(config: DataConfig, tokenizer: Tokenizer) -> Mixture 
             find_files(source)
         config = replace(config, data=config.data.model_copy(update={"data": eval_data}))
     with writing_cache(config.cache_dir):
-        requests = wanted_rows(config, tokenizer, lambda _: None).evaluation
-        build_missing(requests, tokenizer, lambda _: None)
-    return open_rows(WantedRows(requests, requests, []), config, tokenizer).evaluation if requests else None
+        wanted = wanted_rows(config, tokenizer, lambda _: None).evaluation
+        build_missing(of_the_cache(wanted), tokenizer, lambda _: None)
+    return evaluation_mixture(wanted, config, tokenizer)[0]

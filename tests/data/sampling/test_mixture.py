@@ -4,6 +4,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from launcher.data.sampling.mixture import Mixture
+from launcher.data.sampling.phases import Position, lay_out
 from tests.support.data import prepared
 from tests.support.files import sentences, write
 
@@ -63,7 +65,8 @@ def test_whenever_epochs_change_each_source_goes_on_from_where_it_is(seed):
         count = dice.randint(0, mixture.length - position if mixture.length else 30)
         seen += [mixture.documents(row)[0].tobytes() for row in range(position, position + count)]
         position += count
-        mixture = prepared(entries=entries, epochs=epochs).train.continuing(mixture.state, position)
+        streams = prepared(entries=entries, epochs=epochs).train.streams
+        mixture = Mixture(streams, mixture.seed, lay_out(streams, mixture.phases, Position(0, position, 1)))
     seen += [mixture.documents(row)[0].tobytes() for row in range(position, mixture.length)]
 
     unbroken = prepared(entries=entries, epochs=40).train

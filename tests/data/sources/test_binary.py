@@ -39,10 +39,10 @@ def test_token_ids_are_never_taken_for_text(name, data_encoding):
                 texts_in([name], data_encoding=data_encoding)
 
 
-def test_ids_that_spell_a_text_in_utf_16_are_refused_before_the_launch(fm):
-    numpy.array(list(TEXT.encode()), numpy.uint16).tofile("train.bin")
-    outcome = fm("--config=tiny", "--data=train.bin")
-    assert (outcome.status, "token ids" in outcome.err, Path("data").exists()) == (2, True, False)
+def test_ids_under_an_ending_of_no_known_format_are_refused_before_the_launch(fm):
+    numpy.array(list(TEXT.encode()), numpy.uint16).tofile("train.dat")
+    outcome = fm("--config=tiny", "--data=train.dat")
+    assert (outcome.status, "--token_dtype" in outcome.err, Path("data").exists()) == (2, True, False)
 
 
 def saved_array():
