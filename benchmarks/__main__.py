@@ -21,6 +21,8 @@ USUAL = {
     "dry-run": launching.dry_run,
     "scale": launching.scale,
     "snapshot": launching.snapshot,
+    "report": launching.report_of_long_run,
+    "token-file": launching.token_file,
     "ranks": many_ranks.run,
     "weights": many_ranks.weights,
     "data": data.run,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import statistics
 import sys
@@ -17,6 +18,7 @@ from benchmarks.harness import FMLAUNCH, MEASURED, in_turn, launch, peak_bytes, 
 # The libraries that a dry run loads. pydantic imports most of itself only for the first model.
 FLOOR = "import chardet, click, psutil, pydantic, pynvml\nclass Model(pydantic.BaseModel):\n    value: int = 1\nModel()"
 RUNS = 1000
+LONG_RUN_STEPS = 10**6
 SOURCE_FILES = 5000
 
 
@@ -123,3 +125,37 @@ def snapshot(options):
     print(f"Submitting with a snapshot of 5,000 files: {spread(times['frozen'])} s; without, {spread(times['live'])} s")
     added = [frozen - live for frozen, live in zip(*times.values(), strict=True)]
     print(f"It adds {spread(added)} s; under 1 s, {'met' if statistics.median(added) < 1 else 'MISSED'}")
+
+
+def report_of_long_run(options):
+    """A real run's record, with a log of a million steps in the place of its own."""
+    harness.run([*FMLAUNCH, "--config=tiny", "--train_iters=2", "--model_unique=long"])
+    metrics, dice = Path("data/checkpoints/logs/long/metrics.jsonl"), random.Random(0)
+    line = json.loads(metrics.read_text().splitlines()[0])
+    with metrics.open("w") as file:
+        for step in range(1, LONG_RUN_STEPS + 1):
+            noisy = {name: line[name] * dice.uniform(0.9, 1.1) for name in ("grad_norm", "tokens_per_s", "seconds")}
+            loss = 9.0 if step % 123_457 == 0 else 2 + 8 * step**-0.3 + dice.gauss(0, 0.05)
+            file.write(json.dumps(line | noisy | {"step": step, "loss": loss, "lr": 3e-4 / step**0.1}) + "\n")
+    plain = f"import json\nfor line in open({str(metrics)!r}): json.loads(line)"
+    times = in_turn(
+        options.repeats,
+        ours=lambda: seconds(*FMLAUNCH, "report", "long"),
+        parsing=lambda: seconds(sys.executable, "-c", plain),
+    )
+    report(f"A report of {LONG_RUN_STEPS:,} steps, against parsing its log with json", *times.values(), "s")
+    print(f"The page has {os.path.getsize('report.html') / 1e6:.2f} MB")
+
+
+def token_file(options):
+    def start(size):
+        with open("train.bin", "wb") as file:
+            file.write(bytes([7, 0, 9, 0]) * 1000)
+            file.truncate(size)
+        return harness.run([*FMLAUNCH, "--config=tiny", "--data=train.bin", "--train_iters=20", "--save=0"])
+
+    start(2**24)
+    runs = in_turn(options.repeats, large=lambda: start(10**12), small=lambda: start(2**24))
+    report(
+        "20 steps on a sparse 1 TB file, against 16 MB", *([one.seconds for one in own] for own in runs.values()), "s"
+    )

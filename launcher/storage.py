@@ -208,16 +208,22 @@ def read_lines(path: Path, format: Format, last_bytes: int | None = None) -> Ite
     if last_bytes:
         yield from parse_lines(read_range(path, -last_bytes, last_bytes), format, path)
         return
-    offset, unfinished = 0, b""
+    for _, block in read_blocks(path):
+        yield from parse_lines(block, format, path)
+
+
+def read_blocks(path: Path, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    """A file from `offset` on, cut at the ends of lines; each block with its offset. The last may end in mid-line."""
+    unfinished = b""
     while True:
         block = read_range(path, offset, LINES_READ_BYTES)
-        offset += len(block)
+        start, offset = offset - len(unfinished), offset + len(block)
         if len(block) < LINES_READ_BYTES:
-            yield from parse_lines(unfinished + block, format, path)
+            yield start, unfinished + block
             return
-        whole, _, unfinished = (unfinished + block).rpartition(b"\n")
+        whole, end, unfinished = (unfinished + block).rpartition(b"\n")
         unfinished = unfinished[-LONGEST_LINE_BYTES:]
-        yield from parse_lines(whole, format, path)
+        yield start, whole + end
 
 
 def parse_lines(text: bytes, format: Format, file: object) -> Iterator[JsonObject]:

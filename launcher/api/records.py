@@ -16,6 +16,7 @@ from launcher.runs.ids import find_run
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import is_altered, read_record
 from launcher.runs.record_copies import how_to_restore
+from launcher.runs.sweeps import read_sweep
 
 # Where one launch ran, and what it was allowed to pass over, says nothing about the next.
 OF_ONE_LAUNCH = ("node_rank", "master_addr", "skip_checks", "dependency", "restart_data")
@@ -39,6 +40,18 @@ def work_folder(work_dir: str | os.PathLike[str] | None) -> str:
 
 def find_named_run(work_dir: str | os.PathLike[str] | None, name: str) -> RunPaths:
     return find_run(work_folder(work_dir), name)
+
+
+def find_named_runs(work_dir: str, names: Sequence[str]) -> list[RunPaths]:
+    """Each once. A sweep stands for those of its runs that have been launched."""
+    runs = []
+    for name in names:
+        sweep = read_sweep(work_dir, name)
+        launched = (
+            [RunPaths(work_dir, run) for run in sweep.runs if RunPaths(work_dir, run).record.exists()] if sweep else []
+        )
+        runs += launched or [find_run(work_dir, name)]
+    return list(dict.fromkeys(runs))
 
 
 def recorded_launch(paths: RunPaths, flags: Flags, extra_args: Sequence[str] | None = None) -> RecordedLaunch:

@@ -37,6 +37,7 @@ from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_run, obs
 from launcher.shared_fs import changed_at
 from launcher.snapshots.changes import describe_changes
 from launcher.storage import Record
+from launcher.tracking.state import TrackerStatus, tracker_statuses
 
 SLOW_RANKS_SHOWN = 5
 
@@ -109,6 +110,20 @@ class Divergence(Record):
     skipped_rows: RowRange | None = None
     """If it was rolled back: the first, and the one after the last."""
 
+    def describe(self) -> str:
+        if self.skipped_rows:
+            first, end = self.skipped_rows
+            return (
+                f"Spike: {self.cause}. Rolled back to step {self.checkpoint}, skipping rows {first:,} to {end - 1:,}."
+            )
+        sequel = f"It had recovered by step {self.recovered}." if self.recovered else "It has not recovered."
+        kept = (
+            "There is no checkpoint from before."
+            if self.checkpoint is None
+            else f"Checkpoint {self.checkpoint} is from before."
+        )
+        return f"Spike: {self.cause}. {sequel} {kept}"
+
 
 class RunStatus(RunSummary):
     """The fields of `fmlaunch status ID --json`."""
@@ -131,6 +146,7 @@ class RunStatus(RunSummary):
     """The last of each number that a script of the user's own has reported."""
     sources: list[SourceUse]
     """With those that were dropped."""
+    trackers: list[TrackerStatus]
 
 
 class SweepEntry(RunSummary):
@@ -227,6 +243,7 @@ def _status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
         bad_hosts=_bad_hosts(run.events),
         divergences=_divergences(trainer_events),
         sources=sources.sources if sources else [],
+        trackers=tracker_statuses(paths),
     )
     return status, history
 

@@ -14,6 +14,7 @@ from launcher.launch.plan import LaunchPlan
 from launcher.schedulers.states import ObservedRun
 
 NOT_FOR_TRIALS = (
+    "report_to",
     "entry",
     "module",
     "pass_settings",

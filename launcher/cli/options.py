@@ -135,16 +135,26 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 work_dir_option = click.option("--work_dir", metavar="PATH", help="Where the runs are. [./data, or the site's default]")
 
 
-def run_argument(required: bool = True) -> Callable[[Function], Function]:
-    def complete(ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
-        names = ["last", *list_runs(work_folder(ctx.params.get("work_dir")))]
-        return [name for name in names if name.startswith(incomplete)]
+def _complete_run(ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
+    names = ["last", *list_runs(work_folder(ctx.params.get("work_dir")))]
+    return [name for name in names if name.startswith(incomplete)]
 
-    return click.argument("run_id", metavar="ID" if required else "[ID]", required=required, shell_complete=complete)
+
+def run_argument() -> Callable[[Function], Function]:
+    return click.argument("run_id", metavar="ID", shell_complete=_complete_run)
+
+
+def runs_argument(required: bool = False) -> Callable[[Function], Function]:
+    metavar = "ID..." if required else "[ID]..."
+    return click.argument("run_ids", nargs=-1, metavar=metavar, required=required, shell_complete=_complete_run)
+
+
+def json_text(content: object, indent: int | None = 2) -> str:
+    """Records may stand anywhere in `content`."""
+    return json.dumps(
+        content, indent=indent, default=lambda one: one.to_json() if isinstance(one, Record) else str(one)
+    )
 
 
 def print_json(content: object) -> None:
-    """Records may stand anywhere in `content`."""
-    click.echo(
-        json.dumps(content, indent=2, default=lambda one: one.to_json() if isinstance(one, Record) else str(one))
-    )
+    click.echo(json_text(content))

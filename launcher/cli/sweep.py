@@ -13,7 +13,7 @@ from launcher.api.sweeps import (
 )
 from launcher.cli.messages import value_text
 from launcher.cli.options import SettingsCommand, json_option, print_json
-from launcher.cli.status import show_sweep
+from launcher.cli.status import sweep_view
 from launcher.config.layers import Flags
 from launcher.console import columns
 from launcher.launch.command import command_for
@@ -41,7 +41,7 @@ def sweep_command(
         return 0
     if not sweep.queues:
         status = run_sweep_in_foreground(sweep, parallel)
-        show_sweep(rank_sweep(sweep.work_dir, sweep.record), as_json)
+        click.echo(sweep_view(rank_sweep(sweep.work_dir, sweep.record)).shown(as_json))
         return status
     jobs = start_sweep(sweep, parallel)
     submitted = f"Submitted as {', '.join(jobs)}" if jobs else "Nothing is left to submit"

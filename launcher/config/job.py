@@ -19,6 +19,8 @@ from launcher.config.training import (
     SeedSettings,
 )
 
+COMPILER_CACHE = "compile"
+"""Its folder in cache_dir."""
 FM9G_VOCAB = "./tokenizer/vocab.txt"
 
 

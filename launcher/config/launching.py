@@ -10,6 +10,7 @@ from launcher.config.fields import SettingsGroup, setting
 
 SchedulerName = Literal["local", "ssh", "slurm", "pbs", "lsf", "sge", "kubernetes"]
 Device = Literal["auto", "cuda", "cpu"]
+TRACKERS = ("wandb", "mlflow")
 Lines = tuple[str, ...]
 
 
@@ -43,6 +44,19 @@ class EntrySettings(SettingsGroup):
     def target(self) -> str:
         """The user's script or module. Empty for the bundled entry point."""
         return self.module or self.script
+
+
+class TrackingSettings(SettingsGroup):
+    heading = "Logs and evaluation"
+
+    # transformers' configs have the last two. TensorBoard's events are always written.
+    report_to: tuple[Literal["wandb", "mlflow", "tensorboard", "none"], ...] = setting(
+        (), "A tracker to send the metrics and settings to. May be repeated.", added=True
+    )
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in TRACKERS if name in self.report_to]
 
 
 class MachineSettings(SettingsGroup):

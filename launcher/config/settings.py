@@ -13,6 +13,7 @@ from launcher.config.launching import (
     NameSettings,
     RecoverySettings,
     SchedulerSettings,
+    TrackingSettings,
 )
 from launcher.config.training import JOB_GROUPS
 from launcher.config.values import parse_value
@@ -23,7 +24,7 @@ from launcher.strenum import StrEnum
 # The order is released: an entry point's arguments and the IDs of a sweep's runs follow it.
 JOB_SPECS = specs_of(*JOB_GROUPS)
 TRAIN_SPECS = specs_of(NameSettings) | JOB_SPECS
-SPECS = TRAIN_SPECS | specs_of(EntrySettings, MachineSettings, SchedulerSettings, RecoverySettings)
+SPECS = TRAIN_SPECS | specs_of(EntrySettings, TrackingSettings, MachineSettings, SchedulerSettings, RecoverySettings)
 EARLIER_DEFAULTS: dict[str, dict[str, SettingValue]] = {
     "0.1.0": {"use_checkpoint": True, "compile": False, "replicas": 1}
 }
@@ -114,6 +115,10 @@ class Settings:
     @cached_property
     def entry(self) -> EntrySettings:
         return EntrySettings.from_values(self.values)
+
+    @cached_property
+    def tracking(self) -> TrackingSettings:
+        return TrackingSettings.from_values(self.values)
 
     @cached_property
     def machines(self) -> MachineSettings:

@@ -56,6 +56,8 @@ def _respell(spec: FieldSpec, raw: object) -> object:
     if not spec.is_list:
         return _respell_one(spec, raw)
     items = raw if isinstance(raw, list | tuple) else [raw]
+    if spec.words:  # None of them has a comma.
+        items = [word for item in items for word in (item.split(",") if isinstance(item, str) else [item])]
     return [_respell_one(spec, item) for item in items if item != ""]
 
 

@@ -26,6 +26,7 @@ from launcher.launch.findings import Findings
 from launcher.launch.plan import LaunchPlan
 from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
+from launcher.launch.trackers import check_trackers
 from launcher.runs.paths import RunPaths
 from launcher.runs.resume import check_same_optimizer, check_same_rows
 from launcher.sizing.compatibility import (
@@ -59,6 +60,7 @@ def check_plan(plan: LaunchPlan) -> LaunchPlan:
         if plan.entry_point.is_bundled:
             _check_training(plan, findings)
     _check_gpus_are_free(plan.topology, findings)
+    check_trackers(plan.settings, plan.topology.nodes.allocation is not None, findings)
     return plan.with_findings(findings)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher import console, progress, retry
+from launcher.config.job import COMPILER_CACHE
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import InputError, LaunchError
 from launcher.process import die_with_parent
@@ -109,7 +110,7 @@ def _set_up_compiler(cache_dir: str) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > local_ranks:
         return  # torch's own folder is the node's. On NFS, nodes that compile at once crash with stale handles.
     # Importing torch's compiler would make the folder, and not try again after a fault.
-    folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(cache_dir, "compile")))
+    folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(cache_dir, COMPILER_CACHE)))
     try:
         retry.retrying(lambda: os.makedirs(folder, exist_ok=True), f"create {folder}")
     except OSError as error:

@@ -11,7 +11,7 @@ from launcher import formats
 from launcher.config.training import Precision
 from launcher.runs.manifest import RowRange, Spike, StartingPoint
 from launcher.runs.paths import RunPaths
-from launcher.storage import JsonObject, RecordLine, read_lines, validate_line
+from launcher.storage import JsonObject, RecordLine, parse_lines, read_blocks, read_lines, validate_line
 
 # How much of the file's end surely holds a whole line of a step, and most likely one of an evaluation.
 LAST_STEP_BYTES = 2048
@@ -192,6 +192,13 @@ def kept_steps(paths: RunPaths) -> list[StepMetrics]:
 def latest_step(file: Path) -> StepMetrics | None:
     lines = as_metrics(read_lines(file, formats.METRICS, LAST_STEP_BYTES))
     return next((line for line in reversed(lines) if isinstance(line, StepMetrics)), None)
+
+
+def every_evaluation(file: Path) -> list[EvalMetrics]:
+    """Also those that are voided. The steps' lines are not parsed, which makes this quick for a long run."""
+    lines = (line for _, block in read_blocks(file) for line in block.split(b"\n") if b'"eval_loss"' in line)
+    parsed = as_metrics(parse_lines(b"\n".join(lines), formats.METRICS, file))
+    return [line for line in parsed if isinstance(line, EvalMetrics)]
 
 
 def latest_evaluation(file: Path) -> EvalMetrics | None:

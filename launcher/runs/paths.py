@@ -176,6 +176,9 @@ class RunPaths:
         """The exit status of the job's script, which writes it itself."""
         return self.control / "exit"
 
+    def tracker_state(self, tracker: str) -> Path:
+        return self.logs / f"{tracker}.json"
+
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
 

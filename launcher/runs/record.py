@@ -4,13 +4,16 @@ import itertools
 import logging
 import os
 import platform
+import shlex
 import socket
 import subprocess
 import time
 
 import launcher
 from launcher import formats
-from launcher.config.settings import ReportedValue, Settings, StoredSettings
+from launcher.config.fields import SettingValue
+from launcher.config.secrets import without_secrets
+from launcher.config.settings import SPECS, TRAIN_SPECS, ReportedValue, Settings, StoredSettings
 from launcher.errors import InputError
 from launcher.retry import retrying
 from launcher.runs.events import Ended, Started, read_events
@@ -29,6 +32,7 @@ from launcher.storage import Record, RecordFile, write_text
 logger = logging.getLogger(__name__)
 
 RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy")
+SHARED_LAUNCH_KEYS = ("entry", "module", "scheduler", "nnodes", "n_gpus", "device")
 
 
 class RunFolders(Record):
@@ -99,6 +103,19 @@ class RunRecord(DryRun, RecordFile):
     @property
     def requested(self) -> Settings:
         return Settings.from_stored(self.given, self.versions.get("fmlaunch", "(unknown)"))
+
+    @property
+    def shareable_settings(self) -> dict[str, SettingValue]:
+        """Those that shape the training, for others to see. Shell lines may hold keys, and are left out."""
+        values = {key: one.value for key, one in self.settings.items()}
+        for key in ("model_config", "dataset_config"):  # As they were named, and not as a job's copies are.
+            values[key] = self.given.given[key].value if key in self.given.given else SPECS[key].default
+        if values.get("data"):
+            values["dataset_config"] = ""
+        has_settings = bool(values.get("pass_settings") or not (values.get("entry") or values.get("module")))
+        keys = [key for key, spec in TRAIN_SPECS.items() if has_settings and not spec.inert and key != "model_unique"]
+        shown = {key: values.get(key, SPECS[key].default) for key in (*keys, *SHARED_LAUNCH_KEYS)}
+        return shown | {"arguments": shlex.join(without_secrets(self.given.extra_args))}
 
 
 class SubmittedJob(Record):

@@ -13,7 +13,7 @@ from launcher.errors import InputError
 from launcher.retry import StorageError
 from launcher.runs.checkpoints import Checkpoint, list_checkpoints, unfinished_folder
 from launcher.runs.manifest import SCORE_NAME, RowRange, Score
-from launcher.runs.metrics import EvalMetrics, lines_that_hold, read_metrics
+from launcher.runs.metrics import every_evaluation
 from launcher.runs.paths import RunPaths
 
 StepChoice = int | Literal["best"] | None
@@ -86,8 +86,8 @@ def scores_of(checkpoints: Sequence[Checkpoint]) -> dict[int, Score]:
     # Before version 3 only the log has them, and it does not say of which data they are.
     earlier = {one.step for one in checkpoints if not one.manifest.data_history} - scores.keys()
     if earlier:
-        for line in lines_that_hold(read_metrics(RunPaths.around(checkpoints[0].path.parent))):
-            if isinstance(line, EvalMetrics) and line.step in earlier:
+        for line in every_evaluation(RunPaths.around(checkpoints[0].path.parent).metrics):
+            if line.step in earlier:
                 scores[line.step] = Score(eval_loss=line.eval_loss, data="")
     return scores
 

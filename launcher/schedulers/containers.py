@@ -10,7 +10,7 @@ from launcher.data.sources.token_names import index_beside, megatron_tokens
 from launcher.errors import InputError, LaunchError, shorten
 from launcher.launch.plan import LaunchPlan
 from launcher.launch.resolve import PATH_KEYS
-from launcher.schedulers.variables import forwarded
+from launcher.schedulers.variables import forwarded, with_trackers
 
 APPTAINERS = ("apptainer", "singularity")
 
@@ -31,7 +31,7 @@ def _for_pyxis(words: list[str], plan: LaunchPlan) -> list[str]:
     mounts = [f"{path}:{path}" for path in _paths_to_mount(plan, words)]
     # The image's variables beat all others but these.
     set_up = re.findall(r"(\w+)=", " ".join(plan.scheduler.setup))
-    variables = forwarded(plan.scheduler, [*os.environ, *set_up])
+    variables = forwarded(with_trackers(plan.settings), [*os.environ, *set_up])
     ours = []
     for option, values in (("--container-mounts", mounts), ("--container-env", variables)):
         own, words = _take_option(option, words)

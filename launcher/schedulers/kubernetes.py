@@ -19,7 +19,7 @@ from launcher.schedulers.batch import REQUEST_SETTINGS, BatchScheduler
 from launcher.schedulers.commands import LOOK_FIRST, call
 from launcher.schedulers.pods import pod_extras
 from launcher.schedulers.rendering import Variables
-from launcher.schedulers.variables import forwarded, named_by_user
+from launcher.schedulers.variables import forwarded, named_by_user, with_trackers
 from launcher.storage import JsonObject
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Kubernetes(BatchScheduler):
         label = re.sub(r"[^a-z0-9]+", "-", str(shared["job_name"]).lower())[:NAME_CHARS].rstrip("-")
         name = f"{label}-{os.urandom(3).hex()}"  # New each time, since a finished Job keeps its name.
         # The manifest is stored and printed, so what the user forwards goes into a Secret of the Job's own.
-        secret = named_by_user(request, os.environ)
+        secret = named_by_user(with_trackers(plan.settings), os.environ)
         plain = {
             variable: os.environ[variable] for variable in forwarded(request, os.environ) if variable not in secret
         }
@@ -82,7 +82,7 @@ class Kubernetes(BatchScheduler):
         call(["kubectl", "create", "--dry-run=server", "--filename=-"], script)
 
     def submit(self, plan: LaunchPlan, script: str) -> str:
-        answer = call(CREATE, _secret_for(plan.scheduler, script) + script)
+        answer = call(CREATE, _secret_for(with_trackers(plan.settings), script) + script)
         made = [words for line in answer.splitlines() if len(words := line.split()) == 4]
         if not made:
             raise InputError(f"kubectl gave no job id: {answer.strip()[:200]!r}", LOOK_FIRST)

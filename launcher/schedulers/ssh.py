@@ -19,6 +19,7 @@ from launcher.schedulers.direct import DirectScheduler, new_job_name
 from launcher.schedulers.rendering import NODE_TEMPLATE, render, template_variables
 from launcher.schedulers.ssh_hosts import healthy_hosts
 from launcher.schedulers.ssh_session import RemoteFmlaunch, SshSession, ssh_command
+from launcher.schedulers.variables import with_trackers
 from launcher.storage import read_range
 from launcher.supervisor.bad_hosts import taken_out
 
@@ -81,7 +82,7 @@ class _Head:
         self.name = name
         self.stop = stop
         self.fence = fence
-        self.remote = RemoteFmlaunch(plan.scheduler, _node_script(plan))
+        self.remote = RemoteFmlaunch(with_trackers(plan.settings), _node_script(plan))
 
     def run(self) -> int:
         try:

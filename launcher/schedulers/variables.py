@@ -1,10 +1,11 @@
 """Which of the submitter's variables reach a job."""
 
 import fnmatch
-import re
 from collections.abc import Iterable, Mapping
 
 from launcher.config.launching import SchedulerSettings
+from launcher.config.secrets import SECRET_NAME
+from launcher.config.settings import Settings
 
 ALWAYS_FORWARDED = ("NCCL_*", "TORCH_NCCL_*", "GLOO_*")
 # What describes the job that we may be running in, and must not reach a new one.
@@ -21,7 +22,6 @@ PARENT_NAMES = {
 }
 KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "FMLAUNCH_STORAGE_PATIENCE"}
 LONGEST_VALUE = 9000  # Grid Engine cuts each NAME=VALUE at 10,000 characters.
-SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.IGNORECASE)
 
 
 def without_parent_job(environ: Mapping[str, str]) -> dict[str, str]:
@@ -29,6 +29,12 @@ def without_parent_job(environ: Mapping[str, str]) -> dict[str, str]:
     if "SLURM_JOB_ID" in environ or "PBS_JOBID" in environ:
         inherited.add("OMP_NUM_THREADS")
     return {name: value for name, value in environ.items() if name not in inherited}
+
+
+def with_trackers(settings: Settings) -> SchedulerSettings:
+    """Forwarding the trackers' variables too. Only for a way to the nodes that shows their keys to nobody."""
+    patterns = [f"{tracker.upper()}_*" for tracker in settings.tracking.trackers]
+    return settings.scheduler.model_copy(update={"forward_env": (*settings.scheduler.forward_env, *patterns)})
 
 
 def named_by_user(settings: SchedulerSettings, names: Iterable[str]) -> list[str]:

@@ -45,6 +45,7 @@ from launcher.supervisor.presence import Roll
 from launcher.supervisor.reserve import keep_reserve, release_reserve
 from launcher.supervisor.restart import RestartPolicy, decide, has_made_progress, restarts_without_progress
 from launcher.supervisor.time_limit import keep_time_limit
+from launcher.supervisor.trackers import reporting
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
     make_folders(plan.paths)
     lease = node_lease(plan.paths.control, plan.topology.node_rank)
     stop = StopMonitor(plan.paths, file_is_fresh=context.scripted)
-    with retry.patiently():
+    with retry.patiently(), contextlib.ExitStack() as outlasting_lease:
         if not lease.acquire(context.job, context.start):
             raise already_running(plan.run_id, lease.holder())
         reasons = REASONS_WITH_NOTICE if context.scripted and plan.capabilities.gives_notice else SIGNAL_REASONS
@@ -83,6 +84,7 @@ def supervise(plan: LaunchPlan, context: JobContext, check: Callable[[], None] =
                     raise
                 except LaunchError as problem:
                     unfit = problem
+                outlasting_lease.enter_context(reporting(plan))
                 role = _LeadingNode if plan.topology.node_rank == 0 else _FollowingNode
                 return role(plan, context, stop, lease.fence, unfit, configs).run()
             finally:

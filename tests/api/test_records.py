@@ -5,24 +5,16 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.api.planning import unchecked_plan
 from launcher.api.records import recorded_launch
-from launcher.config.layers import resolve
 from launcher.launch.frozen_job import FrozenJob
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.record import RunRecord, make_folders, record_launch
+from launcher.runs.record import RunRecord
 from launcher.storage import write_json
 from tests.support.faults import flip_bit
 from tests.support.files import pairs, write_lines
+from tests.support.logs import recorded_plan
 from tests.support.processes import processes_of, started, wait_for
 from tests.support.training import as_args, paths, small_flags, train
-
-
-def recorded_plan(**flags):
-    plan = unchecked_plan(resolve({"config": "tiny", "model_unique": "run", **flags}))
-    make_folders(plan.paths)
-    record_launch(plan.paths, plan.requested, plan.report())
-    return plan
 
 
 @pytest.mark.parametrize(("key", "value"), [("warp_size", 9), ("lr_scheduler", "warp")])

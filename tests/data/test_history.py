@@ -12,13 +12,13 @@ import pytest
 from launcher.errors import InputError
 from launcher.runs.checkpoints import find_checkpoint
 from launcher.runs.metrics import Diverged, RolledBack
-from tests.api.test_records import recorded_plan
 from tests.pretrain.divergence.test_guard import in_step, logged, poisoned
 from tests.pretrain.helpers import stop_after
 from tests.pretrain.ranks import train_on_ranks
 from tests.support.data import prepared
 from tests.support.files import sentences, write
 from tests.support.labs import enter_lab
+from tests.support.logs import recorded_plan
 from tests.support.training import as_args, losses, paths, small_flags, train, trainer
 
 RECORDS = 50

@@ -33,6 +33,10 @@ def rows_folder(cache_dir: str) -> Path:
     return cache_folder(cache_dir) / "rows"
 
 
+def tokens_folder(cache_dir: str) -> Path:
+    return cache_folder(cache_dir) / "tokens"
+
+
 @dataclass(frozen=True)
 class RowRequest:
     recipe: TokenRecipe
@@ -66,7 +70,7 @@ class RowRequest:
     def shard_stem(self, path: str) -> Path:
         """How the names of a file's shards begin."""
         key = self.token_keys[path]
-        return self.folder / "tokens" / key[:2] / key
+        return tokens_folder(self.cache_dir) / key[:2] / key
 
     def is_built(self) -> bool:
         return whole_summary(self.prefix) is not None
