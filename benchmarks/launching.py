@@ -137,14 +137,8 @@ def report_of_long_run(options):
             noisy = {name: line[name] * dice.uniform(0.9, 1.1) for name in ("grad_norm", "tokens_per_s", "seconds")}
             loss = 9.0 if step % 123_457 == 0 else 2 + 8 * step**-0.3 + dice.gauss(0, 0.05)
             file.write(json.dumps(line | noisy | {"step": step, "loss": loss, "lr": 3e-4 / step**0.1}) + "\n")
-    plain = f"import json\nfor line in open({str(metrics)!r}): json.loads(line)"
-    times = in_turn(
-        options.repeats,
-        ours=lambda: seconds(*FMLAUNCH, "report", "long"),
-        parsing=lambda: seconds(sys.executable, "-c", plain),
-    )
-    report(f"A report of {LONG_RUN_STEPS:,} steps, against parsing its log with json", *times.values(), "s")
-    print(f"The page has {os.path.getsize('report.html') / 1e6:.2f} MB")
+    times = [seconds(*FMLAUNCH, "report", "long") for _ in range(options.repeats)]
+    print(f"A report of {LONG_RUN_STEPS:,} steps: {spread(times, 1)} s, {os.path.getsize('report.html') / 1e6:.2f} MB")
 
 
 def token_file(options):
@@ -152,10 +146,8 @@ def token_file(options):
         with open("train.bin", "wb") as file:
             file.write(bytes([7, 0, 9, 0]) * 1000)
             file.truncate(size)
-        return harness.run([*FMLAUNCH, "--config=tiny", "--data=train.bin", "--train_iters=20", "--save=0"])
+        return seconds(*FMLAUNCH, "--config=tiny", "--data=train.bin", "--train_iters=5", "--save=0")
 
     start(2**24)
-    runs = in_turn(options.repeats, large=lambda: start(10**12), small=lambda: start(2**24))
-    report(
-        "20 steps on a sparse 1 TB file, against 16 MB", *([one.seconds for one in own] for own in runs.values()), "s"
-    )
+    times = in_turn(options.repeats, large=lambda: start(10**12), small=lambda: start(2**24))
+    report("Five steps on a sparse token file of 1 TB, against 16 MiB", *times.values(), "s", at_most=1.1)

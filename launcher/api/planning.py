@@ -10,6 +10,7 @@ from launcher.config.locate import MODEL, is_hub_name, missing_config
 from launcher.config.model import ModelSpec, load_model_spec
 from launcher.config.parallel import ParallelDims, batch_layout
 from launcher.config.settings import Settings
+from launcher.config.splitting import counts_to_divide
 from launcher.errors import InputError, LaunchError, raise_all
 from launcher.hardware.gpu_specs import GpuSpec, named_gpu, recognise_gpu
 from launcher.hardware.gpus import Gpu
@@ -105,7 +106,9 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
     gpu = named_gpu(gpu_name) if gpu_name else _detected_gpu(plan.topology.devices.gpus)
     job, model = plan.job, model_of(plan)
     check_can_split(job, model, plan.topology.world_size)
-    dims = ParallelDims.of(job.parallel, plan.topology.world_size)
+    dims = ParallelDims.of(
+        job.parallel, plan.topology.world_size, counts_to_divide(model.text_config, job.parallel.tp_size)
+    )
     check_kind_of_model(job, model.config, model.is_encoder_decoder, dims.world_size)
     work = workload_of(model, job, dims, batch_layout(job.batch, dims), gpu)
     for text in (*requested.warnings, *likely_slips(requested), *model.warnings):
@@ -113,7 +116,8 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
     if not model.config:
         raise UnknownShape(f"Cannot judge {model.name}: its config is not here.", "Pass --model_config FILE.")
     if not work:
-        hint = f"Known: FM9G configs, {', '.join([*FAMILIES, *T5_FAMILIES, *BART_FAMILIES])}."
+        hint = f"Known: FM9G configs, {', '.join([*FAMILIES, *T5_FAMILIES, *BART_FAMILIES])}"
+        hint += "; but not with code of their own, or with experts in only some layers."
         raise UnknownShape(f"Cannot judge this {model.config['model_type']} model.", hint)
     check_speed_settings(job.parallel, work.precision, on_gpu=True, capability=gpu.capability)
     check_float8_layers(job.parallel, work.shape)

@@ -95,7 +95,8 @@ def _costs(forecast: Forecast) -> list[tuple[str, str]]:
 
 def _fastest(forecast: Forecast) -> str:
     gain = f"{forecast.fastest_gain:.2f} times as fast, " if forecast.fastest_gain else ""
-    return f"{forecast.fastest} ({gain}by a rough estimate)"
+    is_narrow = forecast.fits and max(forecast.memory_range_gib) > forecast.gpu.memory_gib
+    return f"{forecast.fastest} ({gain}by a rough estimate{'; a narrow fit counts last' if is_narrow else ''})"
 
 
 def _speed(forecast: Forecast) -> str:
@@ -108,7 +109,7 @@ def _speed(forecast: Forecast) -> str:
 def _time(forecast: Forecast) -> str:
     if not forecast.tokens_per_s:
         return "unknown without the GPU's name"
-    text = f"{forecast.tokens_per_s:,.0f} tokens/s, an estimate at {forecast.mfu:.0%} of the peak"
+    text = f"{forecast.tokens_per_s:,.0f} tokens/s, an estimate at {forecast.mfu:.0%} of the peak in any layout"
     if forecast.hours:
         text = f"{duration(forecast.hours * 3600)}, {forecast.gpu_hours:,.0f} GPU-hours: {text}"
     return f"{text} (offload is usually far slower)" if forecast.offload else text

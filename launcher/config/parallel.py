@@ -1,7 +1,7 @@
 """The one home of the arithmetic between ranks, micro-batches and the global batch. It needs no torch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from launcher.config.training import BatchSettings, ParallelSettings
@@ -31,17 +31,23 @@ class ParallelDims:
     """Ranks that split each layer's experts, out of the `model_shards`."""
 
     @classmethod
-    def of(cls, parallel: ParallelSettings, world_size: int) -> "ParallelDims":
-        """Raises InputError if the settings do not divide `world_size`."""
+    def of(
+        cls, parallel: ParallelSettings, world_size: int, model_counts: Mapping[str, int] | None = None
+    ) -> "ParallelDims":
+        """Raises InputError if the settings do not divide `world_size`.
+
+        `model_counts` are what each size has to divide in the model, by key, so that the error suggests no other.
+        """
+        counts = model_counts or {}
         tp, cp, ep = parallel.tp_size, parallel.cp_size, parallel.ep_size
-        _check_divides("tp_size", tp, world_size, f"the {world_size} processes")
+        _check_divides("tp_size", tp, world_size, f"the {world_size} processes", counts)
         ranks = world_size // tp
         what = f"the {ranks} groups of tp_size {tp}" if tp > 1 else f"the {world_size} processes"
-        _check_divides("cp_size", cp, ranks, what)
+        _check_divides("cp_size", cp, ranks, what, counts)
         replicas = _auto_replicas(ranks, tp, ep) if parallel.replicas == "auto" else parallel.replicas
-        _check_divides("replicas", replicas, ranks, what)
+        _check_divides("replicas", replicas, ranks, what, counts)
         shards = world_size // replicas
-        _check_divides("ep_size", ep, shards, f"the {shards} processes{' of a replica' * (replicas > 1)}")
+        _check_divides("ep_size", ep, shards, f"the {shards} processes{' of a replica' * (replicas > 1)}", counts)
         return cls(dp_replicate=replicas, dp_shard=ranks // replicas, tp=tp, cp=cp, ep=ep)
 
     @property
@@ -108,9 +114,11 @@ def listed(sizes: Iterable[int]) -> str:
     return ", ".join(map(str, sizes))
 
 
-def _check_divides(key: str, size: int, ranks: int, what: str) -> None:
+def _check_divides(key: str, size: int, ranks: int, what: str, model_counts: Mapping[str, int]) -> None:
     if ranks % size:
-        hint = f"These do: {listed(divisors(ranks))}. Change --{key}, or --n_gpus and --nnodes."
+        suiting = math.gcd(ranks, model_counts.get(key, ranks))
+        which = "These suit the model and the ranks" if key in model_counts else "These do"
+        hint = f"{which}: {listed(divisors(suiting))}. Change --{key}, or --n_gpus and --nnodes."
         raise InputError(f"{key} {size} does not divide {what}.", hint)
 
 

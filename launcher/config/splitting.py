@@ -41,6 +41,18 @@ def check_split(config: Config, parallel: ParallelSettings, world_size: int, max
         )
 
 
+def counts_to_divide(config: Config, tp_size: int) -> dict[str, int]:
+    """For `ParallelDims.of`."""
+    by_tp = [count for key in SPLIT_BY_TP if isinstance(count := config.get(key), int)]
+    heads, experts = config.get("num_attention_heads"), next(filter(None, map(config.get, EXPERT_COUNT_KEYS)), None)
+    counts = {
+        "tp_size": math.gcd(*by_tp),
+        "cp_size": heads // tp_size if isinstance(heads, int) else 0,
+        "ep_size": experts,
+    }
+    return {key: count for key, count in counts.items() if count and isinstance(count, int)}
+
+
 def _check(key: str, size: int, count: int, what: str, largest: int) -> None:
     if count % size:
         raise InputError(

@@ -1,5 +1,6 @@
 """Settings and environment in, a LaunchPlan out. A dry run prints the plan; a launch carries it out."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,10 +8,11 @@ from dataclasses import dataclass, replace
 from launcher.config.fm9g.arguments import wrapper_args
 from launcher.config.job import TrainJob
 from launcher.config.launching import RecoverySettings, SchedulerSettings
-from launcher.config.model import brings_own_config
+from launcher.config.model import brings_own_config, load_model_spec
 from launcher.config.parallel import BatchLayout, ParallelDims, batch_layout
 from launcher.config.positions import DEFAULT_MAX_LENGTH, with_max_length
 from launcher.config.settings import Layer, Settings
+from launcher.config.splitting import counts_to_divide
 from launcher.config.trainer_args import render_trainer_args, with_arguments
 from launcher.errors import InputError
 from launcher.hardware.host import usable_threads
@@ -314,10 +316,17 @@ def _start_and_batch(
     if topology.devices.per_node is not None:
         # With the number of processes given, no other machine would make the sums work.
         with findings.collecting(certain=size_is_given):
-            dims = ParallelDims.of(job.parallel, topology.world_size)
+            dims = ParallelDims.of(job.parallel, topology.world_size, _counts_of_model(job))
             layout = batch_layout(job.batch, dims, start.stored_batch if start else None)
     if layout:
         for key in ("batch_size", "grad_accum", "global_batch_size"):
             if getattr(layout, key) != getattr(job.batch, key):
                 findings.derive("global batch", **{key: getattr(layout, key)})
     return start, layout
+
+
+def _counts_of_model(job: TrainJob) -> dict[str, int]:
+    if max(job.parallel.tp_size, job.parallel.cp_size, job.parallel.ep_size) > 1:
+        with contextlib.suppress(InputError):  # The checks report it.
+            return counts_to_divide(load_model_spec(job.model.config_path).text_config, job.parallel.tp_size)
+    return {}

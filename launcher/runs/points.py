@@ -27,6 +27,8 @@ class Point(NamedTuple):
     """If the run has gone back here: the first step of those before it that no longer hold."""
     end: int
     """The offset of the next line."""
+    is_reported: bool
+    """By a script of the user's own."""
 
     @property
     def numbers(self) -> dict[str, float]:
@@ -51,15 +53,14 @@ def read_points(file: Path, offset: int = 0) -> Iterator[Point]:
                 continue
             if "format" in fields:
                 formats.METRICS.check(fields.pop("format"), file)
-            voids_from = None
-            if ATTEMPT in fields:
-                attempt = fields.pop(ATTEMPT)
+            voids_from, attempt = None, fields.pop(ATTEMPT, None)
+            if attempt is not None:
                 if step and attempt != last_attempt:
                     last_attempt, voids_from = attempt, step + 1 if step < highest else None
             elif step <= highest and "eval_loss" not in fields:
                 voids_from = step
             highest = max(highest, step) if voids_from is None else step
-            yield Point(step, time, fields, voids_from, end)
+            yield Point(step, time, fields, voids_from, end, attempt is not None)
 
 
 def points_that_hold(file: Path, offset: int = 0, end: int | None = None) -> Iterator[Point]:

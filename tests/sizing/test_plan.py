@@ -225,3 +225,9 @@ def test_a_split_that_cannot_work_is_refused_by_plan_and_before_the_launch(fm, f
     for command in (["plan", "--gpu=H100"], ["--dry-run", "--scheduler=slurm"]):
         refused = fm(*command, "--config=30b-a3b", "--model_config", config, *flags)
         assert (refused.status, [word for word in words if word not in refused.err]) == (2, []), refused.err
+
+
+@pytest.mark.parametrize("command", [["plan", "--gpu=H100"], ["--scheduler=slurm", "--dry-run"]])
+def test_a_size_that_does_not_divide_the_ranks_is_refused_with_those_that_suit_the_model_too(fm, command):
+    outcome = fm(*command, "--config=30b-a3b", "--nnodes=3", "--n_gpus=8", "--global_batch_size=96", "--ep_size=16")
+    assert (outcome.status, "the model and the ranks: 1, 2, 4, 8." in outcome.err) == (2, True)

@@ -117,7 +117,7 @@ def test_sync_sends_a_run_that_never_had_a_tracker_and_says_why_it_cannot(fm, ga
     gate.mood = "failing"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", gate.url.replace("://", "://me:hunter2@"))
     outcome = fm("sync", "run", "--report_to=mlflow")
-    assert (outcome.status, "503" in outcome.out) == (1, True)
+    assert (outcome.status, "INTERNAL_ERROR" in outcome.out) == (1, True)
     assert "hunter2" not in outcome.out + paths().tracker_state("mlflow").read_text()
     gate.mood = "open"
     for _ in range(2):

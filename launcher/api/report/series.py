@@ -1,19 +1,21 @@
 """A run's curves, and thinning them so that every spike stays."""
 
-import bisect
 import math
+import operator
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.runs.points import BY_TASK, NUMBER_TYPES, read_points
+from launcher.runs.points import read_points
 
 Values = NDArray[np.float64]
-# The bundled entry point logs these too, but they are no curves to look at.
-NOT_DRAWN = frozenset(["tokens", "seconds", "skipped", "loss_scale", "mfu", "memory_gib", "eval_perplexity"])
+# What is drawn of the bundled entry point's numbers. Of another script's, all are.
+OF_EVERY_STEP = ("loss", "lr", "grad_norm", "tokens_per_s")
+OF_SOME_STEPS = ("eval_loss", "aux_loss", "expert_load")
 LARGEST = 1e300
 """Beyond this, a chart's own arithmetic overflows."""
 
@@ -48,21 +50,30 @@ class Series:
 
 def read_series(file: Path) -> dict[str, Series]:
     """By name, of the lines that hold."""
-    columns: dict[str, tuple[array[float], array[float]]] = {}
+    # The bundled entry point's steps are most of a long log, and go into one table: [steps, 1 + OF_EVERY_STEP].
+    table, width, of_step = array("d"), 1 + len(OF_EVERY_STEP), operator.itemgetter(*OF_EVERY_STEP)
+    others: dict[str, dict[int, float]] = defaultdict(dict)
     for point in read_points(file):
-        step, fields = point.step, point.numbers if BY_TASK in point.fields else point.fields
         if point.voids_from is not None:
-            for steps, values in columns.values():
-                kept = bisect.bisect_left(steps, point.voids_from)
-                del steps[kept:], values[kept:]
-        for name in fields.keys() - NOT_DRAWN if "mfu" in fields or "eval_perplexity" in fields else fields:
-            value = fields[name]
-            if not isinstance(value, NUMBER_TYPES):
+            while table and table[-width] >= point.voids_from:
+                del table[-width:]
+            for by_step in others.values():
+                while by_step and next(reversed(by_step)) >= point.voids_from:
+                    by_step.popitem()
+        if not point.is_reported and "loss" in point.fields:
+            try:
+                table.fromlist([point.step, *of_step(point.fields)])
+            except (KeyError, TypeError, OverflowError):  # A damaged line.
                 continue
-            steps, values = columns.get(name) or columns.setdefault(name, (array("d"), array("d")))
-            if steps and steps[-1] == step:
-                values[-1] = value
-            else:
-                steps.append(step)
-                values.append(value)
-    return {name: Series(np.array(steps), np.array(values)) for name, (steps, values) in columns.items() if steps}
+            if "aux_loss" not in point.fields:
+                continue
+        for name, value in point.numbers.items():
+            if point.is_reported or name.startswith(OF_SOME_STEPS):
+                others[name][point.step] = value
+    series = {
+        name: Series(np.array(list(by_step), float), np.array(list(by_step.values()), float))
+        for name, by_step in others.items()
+        if by_step
+    }
+    steps, *columns = np.array(table).reshape(-1, width).T
+    return series | {name: Series(steps, values) for name, values in zip(OF_EVERY_STEP, columns, strict=True) if table}

@@ -7,23 +7,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import PreTrainedModel
-from transformers.integrations.moe import grouped_mm_experts_forward
+from transformers.integrations.moe import batched_mm_experts_forward, grouped_mm_experts_forward
 
 from launcher.config.splitting import no_experts
 from launcher.errors import InputError
 from launcher.pretrain.distributed.collectives import all_rows, all_to_all, own_rows
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.shards import local_shard
-from launcher.pretrain.model.structure import has_experts
-
-
-def is_stack_of_experts(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts, and all its tensors are stacked by expert."""
-    if not hasattr(module, "has_gate"):
-        return False
-    return all(
-        "." not in name and one.ndim > 1 and len(one) == module.num_experts for name, one in module.named_parameters()
-    )
+from launcher.pretrain.model.structure import has_experts, is_stack_of_experts, suits_grouped_products
 
 
 def check_expert_parallel(model: PreTrainedModel, ep_size: int) -> None:
@@ -62,7 +53,7 @@ def _forward(
     shares = [
         own_rows(nn.functional.pad(one, padding), tp_group) for one in (hidden_states, top_k_index, top_k_weights)
     ]
-    return all_rows(_routed(experts, group, *shares), tp_group)[:tokens]
+    return all_rows(_routed(experts, group, *shares), tp_group)[:tokens].clone()  # FSDP warns of a view.
 
 
 def _routed(experts: nn.Module, group: ProcessGroup, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -97,7 +88,8 @@ def _through_own_experts(experts: nn.Module, rows: Tensor, numbers: Tensor) -> T
     # an empty group, and every rank takes part in the same collectives.
     padded = nn.functional.pad(rows, (0, 0, 0, count))
     numbers = torch.cat([numbers, torch.arange(count, device=rows.device)]).unsqueeze(1)
-    output: Tensor = grouped_mm_experts_forward(own, padded, numbers, torch.ones_like(numbers, dtype=rows.dtype))
+    forward = grouped_mm_experts_forward if suits_grouped_products(experts) else batched_mm_experts_forward
+    output: Tensor = forward(own, padded, numbers, torch.ones_like(numbers, dtype=rows.dtype))
     return output[: len(rows)]
 
 

@@ -11,12 +11,11 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from launcher.pretrain.distributed.context import DistributedContext
-from launcher.pretrain.distributed.expert_parallel import is_stack_of_experts
 from launcher.pretrain.distributed.shards import local_shard
 from launcher.pretrain.distributed.tensor_parallel import partial_parameters, reduce_replicated_gradients
 from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.lora.layers import Lora
-from launcher.pretrain.model.structure import stored_tensors, trained_parameters
+from launcher.pretrain.model.structure import is_stack_of_experts, stored_tensors, trained_parameters
 from launcher.sizing.policy import defers_reduction
 
 T = TypeVar("T")

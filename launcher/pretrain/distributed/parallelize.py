@@ -15,7 +15,6 @@ from launcher.config.training import Precision
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.expert_parallel import (
     apply_expert_parallel,
-    is_stack_of_experts,
     keep_idle_experts_in_step,
 )
 from launcher.pretrain.distributed.parallel_model import ParallelModel, RootModule
@@ -27,7 +26,7 @@ from launcher.pretrain.lora.layers import Lora, apply_lora
 from launcher.pretrain.model.build import cast_constants
 from launcher.pretrain.model.head import Head, is_plain_head
 from launcher.pretrain.model.recipe import ModelRecipe
-from launcher.pretrain.model.structure import DTYPES, blocks_of, stored_tensors
+from launcher.pretrain.model.structure import DTYPES, blocks_of, is_stack_of_experts, stored_tensors
 from launcher.pretrain.model.tensor_files import LazyWeights
 from launcher.pretrain.model.tying import tied_names
 from launcher.pretrain.seeding import seed_generators

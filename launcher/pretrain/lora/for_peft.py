@@ -12,6 +12,7 @@ from launcher.config.lora import short_names
 from launcher.config.model import brings_own_config, load_model_spec
 from launcher.pretrain.lora.layers import matrix_names
 from launcher.pretrain.lora.stored import PEFT_PREFIX
+from launcher.pretrain.model.structure import has_experts
 from launcher.pretrain.model.tensor_files import LazyWeights
 from launcher.runs.manifest import MANIFEST_NAME, Adapter, CheckpointManifest
 from launcher.storage import JsonObject
@@ -34,6 +35,8 @@ def peft_config(manifest: CheckpointManifest, model: PreTrainedModel, base_name:
     assert adapter
     short = short_names(adapter.adapted)
     matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
+    # peft takes such a name as up_proj for the stacked experts too, which once were layers of that name.
+    stacks_match = has_experts(model.config) and any(".mlp." in name or "expert" in name for name in adapter.adapted)
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
@@ -41,7 +44,7 @@ def peft_config(manifest: CheckpointManifest, model: PreTrainedModel, base_name:
         "r": adapter.r,
         "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
         "lora_dropout": manifest.settings["lora_dropout"],
-        "target_modules": short if matched == set(adapter.adapted) else list(adapter.adapted),
+        "target_modules": short if matched == set(adapter.adapted) and not stacks_match else list(adapter.adapted),
         "modules_to_save": list(adapter.whole) or None,
         "fan_in_fan_out": isinstance(model.get_submodule(adapter.adapted[0]), Conv1D),
         "bias": "none",

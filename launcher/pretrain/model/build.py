@@ -23,6 +23,7 @@ from launcher.config.model_folder import CONFIG_NAME
 from launcher.errors import InputError, first_line
 from launcher.pretrain.model.fm9g import Fm9gRecipe
 from launcher.pretrain.model.recipe import ModelRecipe
+from launcher.pretrain.model.structure import loop_over_odd_experts
 from launcher.pretrain.model.tensor_files import download_adapter_config
 from launcher.pretrain.model.tying import untie_head
 from launcher.storage import JsonObject
@@ -78,6 +79,7 @@ def build_meta_model(spec: ModelSpec, config: PreTrainedConfig, seed: int, trust
     if config.is_encoder_decoder and spec.config.get("tie_word_embeddings") is False:
         untie_head(model)
     recipe_for(spec).adapt(model)
+    loop_over_odd_experts(model)
     return model
 
 

@@ -67,3 +67,22 @@ def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
 def first_and_count(names: Collection[str]) -> str:
     """Some tensors, as a message names them."""
     return f"{min(names)} and {len(names) - 1} more" if len(names) > 1 else min(names)
+
+
+def is_stack_of_experts(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts, and all its tensors are stacked by expert."""
+    if not hasattr(module, "has_gate"):
+        return False
+    return all(
+        "." not in name and one.ndim > 1 and len(one) == module.num_experts for name, one in module.named_parameters()
+    )
+
+
+def suits_grouped_products(experts: nn.Module) -> bool:
+    """torch's need each row of a matrix to start at a multiple of 16 bytes, also in 16 bits."""
+    return not any(size % 8 for stack in experts.parameters() if stack.ndim == 3 for size in stack.shape[1:])
+
+
+def loop_over_odd_experts(model: PreTrainedModel) -> None:
+    if not all(suits_grouped_products(module) for module in model.modules() if is_stack_of_experts(module)):
+        model.set_experts_implementation("eager")

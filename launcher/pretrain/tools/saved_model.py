@@ -18,7 +18,7 @@ from launcher.pretrain.distributed.context import choose_device
 from launcher.pretrain.model.adapter import merge_adapter
 from launcher.pretrain.model.build import auto_class
 from launcher.pretrain.model.pairs import language_settings
-from launcher.pretrain.model.structure import DTYPES, first_and_count
+from launcher.pretrain.model.structure import DTYPES, first_and_count, loop_over_odd_experts
 from launcher.pretrain.model.tensor_files import LazyTensor
 from launcher.pretrain.model.tying import tied_names, untie
 from launcher.pretrain.model.weights import OBSOLETE, OTHER_SENSES
@@ -63,6 +63,7 @@ def load_saved_model(found: FoundModel) -> SavedModel:
             _merge_into(model, source, DTYPES[found.spec.gpu_precision] if on_gpu else torch.float32)
         else:
             model = _open(source, "auto" if on_gpu else torch.float32, found)
+    loop_over_odd_experts(model)
     for key, token in language_settings(model, found.tokenizer).items():
         if getattr(model.generation_config, key) is None:
             setattr(model.generation_config, key, token)

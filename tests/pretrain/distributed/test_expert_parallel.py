@@ -56,6 +56,15 @@ def test_every_layout_trains_as_one_rank_does_and_each_goes_on_in_the_other(rank
     assert train(**longer | on_one_rank(flags)) == pytest.approx(on_ranks, rel=1e-3)
 
 
+@pytest.mark.slow
+def test_experts_of_a_width_that_grouped_products_cannot_take_train_all_the_same_and_without_a_warning(fm):
+    tiny_model("qwen3_moe", num_hidden_layers=1, num_experts=4, moe_intermediate_size=10).save_pretrained("base")
+    alone = train("one", **SHARED, batch_size=8)
+    assert train_on_ranks(2, "run", **SHARED, batch_size=8, ep_size=2, tp_size=2) == pytest.approx(alone, rel=1e-4)
+    assert "view tensor" not in Path("rank-0.log").read_text()
+    assert fm("generate", paths("one").final, "--prompt=a", "--max_new_tokens=1").status == 0
+
+
 def first_gradients(args, only_experts):
     run = build_trainer(parse_trainer_args(args))
 

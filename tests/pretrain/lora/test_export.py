@@ -76,3 +76,13 @@ def test_a_run_of_all_weights_has_no_adapter():
     train(train_iters=1)
     with pytest.raises(InputError, match="has no adapter"):
         export(format="peft")
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_peft_adapts_no_stacked_expert_where_only_the_shared_one_was_trained():
+    save_base("qwen2_moe")
+    train(**LORA, train_iters=2, batch_size=1)
+    folder = export(format="peft")
+    adapted = AutoPeftModelForCausalLM.from_pretrained(folder)
+    assert sum("lora_" in name for name, _ in adapted.named_parameters()) == len(tensors_in(folder))
+    assert_final_is_base_with_adapter()
