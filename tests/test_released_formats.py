@@ -11,7 +11,7 @@ import yaml
 
 from launcher.data.cache import audit
 from tests.support.files import read_lines, write
-from tests.support.labs import as_where_it_was_made, cache_files, enter_lab, expected, expected_losses
+from tests.support.labs import as_where_it_was_made, cache_files, contains, enter_lab, expected, expected_losses
 from tests.support.training import losses, paths
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
@@ -28,15 +28,6 @@ def lab(empty_folder, monkeypatch):
 
 def install(name, body):
     write(f"bin/{name}", f"#!/bin/bash\n{body}\n").chmod(0o755)
-
-
-def contains(found, wanted):
-    """Later releases may add keys to their JSON output, but change none."""
-    if isinstance(wanted, dict):
-        return all(key in found and contains(found[key], value) for key, value in wanted.items())
-    if isinstance(wanted, list):
-        return len(found) == len(wanted) and all(map(contains, found, wanted))
-    return found == (pytest.approx(wanted) if isinstance(wanted, float) else wanted)
 
 
 @pytest.mark.parametrize(

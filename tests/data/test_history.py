@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import InputError
+from launcher.pretrain.build import build_trainer
 from launcher.runs.checkpoints import find_checkpoint
 from launcher.runs.metrics import Diverged, RolledBack
 from tests.pretrain.divergence.test_guard import in_step, logged, poisoned
@@ -17,7 +19,7 @@ from tests.pretrain.helpers import stop_after
 from tests.pretrain.ranks import train_on_ranks
 from tests.support.data import prepared
 from tests.support.files import sentences, write
-from tests.support.labs import enter_lab
+from tests.support.labs import contains, enter_lab, expected, expected_losses
 from tests.support.logs import recorded_plan
 from tests.support.training import as_args, losses, paths, small_flags, train, trainer
 
@@ -246,3 +248,14 @@ def test_two_ranks_go_through_a_change_and_a_schedule_as_one_does():
     assert losses() == pytest.approx(alone, abs=1e-5)
     states = [find_checkpoint(paths(run).checkpoints).manifest.state for run in ("one", "run")]
     assert states[0].source_tokens == states[1].source_tokens == (30, 95, 35)
+
+
+def test_a_stored_history_score_and_trackers_state_are_still_used(fm):
+    enter_lab("format-3/mixture")
+    status, stored = fm("status", "mixed", "--json").json, expected("status-mixed.json")
+    for key in ("sources", "trackers", "checkpoints"):
+        assert stored[key]
+        assert contains(status[key], stored[key])
+    args = fm("resume", "mixed", "--train_iters=8", "--dry-run", "--json").json["entry_args"]
+    build_trainer(parse_trainer_args(args)).train()
+    assert losses("mixed") == pytest.approx(expected_losses("longer"), abs=1e-5)

@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.files import FIXTURES, read_lines
 
 MADE_IN = "/srv/lab"
@@ -37,3 +39,12 @@ def expected_losses(name):
 
 def cache_files():
     return {path: path.stat().st_mtime_ns for path in Path("data/cache").rglob("*") if path.is_file()}
+
+
+def contains(found, wanted):
+    """Later releases may add keys to their JSON output, but change none."""
+    if isinstance(wanted, dict):
+        return all(key in found and contains(found[key], value) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        return len(found) == len(wanted) and all(map(contains, found, wanted))
+    return found == (pytest.approx(wanted) if isinstance(wanted, float) else wanted)
