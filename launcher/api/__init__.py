@@ -17,7 +17,8 @@ from launcher.errors import InputError, LaunchError
 if TYPE_CHECKING:
     from launcher.api.functions import dry_run, launch, plan, runs, sweep
     from launcher.api.handles import Run, Sweep
-    from launcher.api.status import RunStatus, SweepEntry
+    from launcher.api.ranking import SweepEntry
+    from launcher.api.status import RunStatus
     from launcher.runs.events import Diagnosis, RunState
     from launcher.runs.record import DryRun
     from launcher.sizing.forecast import Forecast
@@ -44,7 +45,8 @@ __all__ = [
 _MODULES = {
     "launcher.api.functions": ("dry_run", "launch", "plan", "runs", "sweep"),
     "launcher.api.handles": ("Run", "Sweep"),
-    "launcher.api.status": ("RunStatus", "SweepEntry"),
+    "launcher.api.ranking": ("SweepEntry",),
+    "launcher.api.status": ("RunStatus",),
     "launcher.runs.events": ("Diagnosis", "RunState"),
     "launcher.runs.record": ("DryRun",),
     "launcher.sizing.forecast": ("Forecast",),

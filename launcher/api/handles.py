@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.api import control, launching, status
+from launcher.api import control, launching, ranking, status
 from launcher.api.keywords import Words, as_flags, as_number, as_words
+from launcher.api.ranking import SweepEntry
 from launcher.api.records import find_named_run
-from launcher.api.status import RunStatus, SweepEntry
+from launcher.api.status import RunStatus
 from launcher.runs.metrics import lines_that_hold, read_metrics
 from launcher.runs.paths import RunPaths
 from launcher.runs.reported import read_reported
@@ -96,7 +97,7 @@ class Sweep:
 
     def status(self, rank_by: str | None = None, highest: bool = False) -> list[SweepEntry]:
         """The best run first: that of the lowest loss, or of the lowest or `highest` number named `rank_by`."""
-        return status.rank_sweep(self._work_dir, self._record, rank_by, highest)
+        return ranking.rank_sweep(self._work_dir, self._record, rank_by, highest)
 
     def wait(self, timeout: float | None = None) -> list[SweepEntry]:
         """As `Run.wait`, for all runs together."""

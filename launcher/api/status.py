@@ -1,4 +1,4 @@
-"""What `fmlaunch status` knows: of every run in brief, of one in full, and of a sweep's in the order of merit."""
+"""What `fmlaunch status` knows: of every run in brief, and of one in full."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from launcher.config.settings import SPECS, ReportedValue
-from launcher.errors import InputError, LaunchError
+from launcher.errors import LaunchError
 from launcher.runs.checkpoints import list_checkpoints, read_checkpoint
 from launcher.runs.events import Diagnosis, Ended, NextAction, RunEvent, RunState, Software, Started, age_of_last_event
 from launcher.runs.goodput import TimeAccount, account_for_time, in_order, seconds_between
@@ -29,10 +29,9 @@ from launcher.runs.metrics import (
 )
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import SubmittedJob, read_record
-from launcher.runs.reported import latest_numbers, read_reported
+from launcher.runs.reported import latest_numbers
 from launcher.runs.retention import rankings, scores_of
 from launcher.runs.sources import SourcesReport, SourceUse
-from launcher.runs.sweeps import SweepRecord, VariedSettings
 from launcher.schedulers.states import UNREADABLE, ObservedRun, observe_run, observe_runs
 from launcher.shared_fs import changed_at
 from launcher.snapshots.changes import describe_changes
@@ -149,18 +148,10 @@ class RunStatus(RunSummary):
     trackers: list[TrackerStatus]
 
 
-class SweepEntry(RunSummary):
-    """The fields of each run in `fmlaunch status SWEEP --json`."""
-
-    settings: VariedSettings
-    eval_loss: float | None
-    metrics: dict[str, float | None]
-
-
 def summarise_runs(work_dir: str) -> list[RunSummary]:
     """The one with the latest event comes last."""
     observed = observe_runs([RunPaths(work_dir, name) for name in list_runs(work_dir)])
-    return [_summary_or_mark(run) for run in sorted(observed, key=_time_of_last_event)]
+    return [summary_or_mark(run) for run in sorted(observed, key=_time_of_last_event)]
 
 
 def _time_of_last_event(run: ObservedRun) -> float:
@@ -168,7 +159,7 @@ def _time_of_last_event(run: ObservedRun) -> float:
     return (run.events[-1].fs_time or changed_at(run.paths.events)) if run.events else 0
 
 
-def _summary_or_mark(run: ObservedRun) -> RunSummary:
+def summary_or_mark(run: ObservedRun) -> RunSummary:
     try:
         return run_summary(run)
     except LaunchError:
@@ -229,7 +220,7 @@ def _status_and_history(run: ObservedRun) -> tuple[RunStatus, StepHistory]:
         goodput=account.goodput,
         seconds=account,
         diagnosis=run.diagnosis,
-        eval_loss=_eval_loss(paths, metrics),
+        eval_loss=latest_eval_loss(paths, metrics),
         metrics=metrics,
         lr=starts[-1].lr if starts else None,
         settings={
@@ -301,55 +292,7 @@ def _divergences(events: list[TrainerEvent]) -> list[Divergence]:
     return found
 
 
-def rank_sweep(work_dir: str, sweep: SweepRecord, name: str | None = None, highest: bool = False) -> list[SweepEntry]:
-    """The best first, by the lowest or the `highest` of the number `name`.
-
-    Runs that failed or were lost come after all others, however good their last number was.
-    """
-    entries = []
-    for run in observe_runs([RunPaths(work_dir, run_id) for run_id in sweep.runs]):
-        metrics, varied = _reported(run, name or "eval_loss"), sweep.runs[run.paths.run_id]
-        summary, eval_loss = _summary_or_mark(run), _eval_loss(run.paths, metrics)
-        entries.append(SweepEntry(**dict(summary), settings=varied, eval_loss=eval_loss, metrics=metrics))
-    known = sorted({key for entry in entries for key, value in _numbers_of(entry).items() if value is not None})
-    if name and known and name not in known:
-        raise InputError(f"No run of {sweep.name} has reported {name}.", f"They have: {', '.join(known)}.")
-    if highest and not name:
-        raise InputError("highest needs the name of a number.", "Give it with --rank_by.")
-    broken = [entry for entry in entries if entry.state in (RunState.FAILED, RunState.LOST)]
-    sound = [entry for entry in entries if entry.state not in (RunState.FAILED, RunState.LOST)]
-    return [*_by_merit(sound, name, highest), *_by_merit(broken, name, highest)]
-
-
-def _by_merit(entries: list[SweepEntry], name: str | None, highest: bool) -> list[SweepEntry]:
-    """With no name: by the evaluation's loss if every run that has trained has one, else by the last step's."""
-    by_evaluation = all(entry.eval_loss is not None for entry in entries if entry.loss is not None)
-
-    def merit(entry: SweepEntry) -> float:
-        value = _numbers_of(entry).get(name or ("eval_loss" if by_evaluation else "loss"))
-        if value is None or math.isnan(value):
-            return math.inf
-        return -value if highest else value
-
-    return sorted(entries, key=merit)
-
-
-def _numbers_of(entry: SweepEntry) -> dict[str, float | None]:
-    return {**entry.metrics, "loss": entry.loss, "eval_loss": entry.eval_loss, "tokens_per_s": entry.tokens_per_s}
-
-
-def _reported(run: ObservedRun, wanted: str) -> dict[str, float | None]:
-    try:
-        latest = latest_numbers(run.paths)
-        has_restarted = sum(isinstance(event, Started) for event in run.events) > 1
-        if latest and wanted not in latest and has_restarted:  # The heartbeat has only this attempt's.
-            return latest_numbers(run.paths, read_reported(run.paths))
-        return latest
-    except LaunchError:
-        return {}
-
-
-def _eval_loss(paths: RunPaths, reported: dict[str, float | None]) -> float | None:
+def latest_eval_loss(paths: RunPaths, reported: dict[str, float | None]) -> float | None:
     try:
         evaluation = latest_evaluation(paths.metrics)
     except LaunchError:

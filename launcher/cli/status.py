@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import click
 
 from launcher.api.comparison import ComparedRun, differing_settings, figure_rows
+from launcher.api.ranking import SweepEntry, rank_sweep
 from launcher.api.records import find_named_runs, work_folder
-from launcher.api.status import RunSummary, SweepEntry, rank_sweep, status_and_history, summarise_runs
+from launcher.api.status import RunSummary, status_and_history, summarise_runs
 from launcher.cli.curves import draw_together
 from launcher.cli.messages import value_text
 from launcher.cli.options import Command, json_option, json_text, runs_argument, work_dir_option

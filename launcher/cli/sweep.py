@@ -2,7 +2,7 @@
 
 import click
 
-from launcher.api.status import rank_sweep
+from launcher.api.ranking import rank_sweep
 from launcher.api.sweeps import (
     MAX_RUNS,
     PlannedSweep,

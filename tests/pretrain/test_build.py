@@ -111,7 +111,7 @@ def test_training_reads_every_setting_but_the_inert_ones(with_a_gpus_memory, mon
         load_dataloader_ckpt=1,
         restart_data=True,
     )
-    read |= read_by("third", train_iters=1, lora_r=2)
+    read |= read_by("third", train_iters=1, lora_r=2, save_total_limit=1)
     assert read == {key for key, spec in JOB_SPECS.items() if not spec.inert}
 
 

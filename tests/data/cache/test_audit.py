@@ -35,7 +35,7 @@ PAIR = {"input": "q", "output": "a"}
 def test_which_records_a_correction_touches(tokenizer, record, expected):
     tokenizer = TOKENIZERS[tokenizer]()
     job = TrainJob.from_values({"data": str(write_lines("a.jsonl", [{"text": "a"}, record]))}, JobPaths())
-    (task,) = wanted_rows(DataConfig.of(job), tokenizer, print).training[0].tasks
+    (task,) = wanted_rows(DataConfig.of(job), tokenizer, print).training[0].request.tasks
     assert plain_records(task, tokenizer, lambda: None) == expected
 
 
