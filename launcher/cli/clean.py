@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 @json_option
 @work_dir_option
 def clean_command(run_ids: tuple[str, ...], keep: int | None, yes: bool, as_json: bool, work_dir: str | None) -> int:
-    """Show what runs, caches and snapshots take on disk, and what could go."""
+    """Show what takes disk space, and what could go."""
     from launcher.api.clean.survey import remove, survey  # Only now, so that --help does not wait for numpy.
 
     folder = work_folder(work_dir)

@@ -7,6 +7,7 @@ from launcher.config.settings import Layer, Settings
 from launcher.errors import InputError
 from launcher.launch.findings import Findings
 
+CLIENTS = {"wandb": "wandb", "mlflow": "mlflow-skinny"}
 STORED_TEXTS = ("setup", "pod_env", "directives", "container")
 
 
@@ -14,7 +15,9 @@ def missing_client(tracker: str) -> InputError | None:
     spec = importlib.util.find_spec(tracker)
     if spec and spec.origin:  # W&B's own folder in the working directory would pass for a package with none.
         return None
-    return InputError(f"report_to {tracker} needs its client.", f"Install it: pip install 'fmlaunch[{tracker}]'")
+    return InputError(
+        f"report_to {tracker} needs its client.", f"Install the {tracker} extra: pip install {CLIENTS[tracker]}"
+    )
 
 
 def check_trackers(settings: Settings, is_on_a_node: bool, findings: Findings) -> None:

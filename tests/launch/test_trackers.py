@@ -48,7 +48,7 @@ def test_a_key_that_would_be_stored_is_refused(fm, flag, is_refused):
 def test_a_missing_client_stops_a_flag_but_not_a_config_that_another_trainer_also_reads(fm, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     outcome = fm("--config=tiny", "--report_to=mlflow")
-    assert (outcome.status, "pip install 'fmlaunch[mlflow]'" in outcome.err) == (2, True)
+    assert (outcome.status, "pip install mlflow-skinny" in outcome.err) == (2, True)
     for value, said in (("wandb", "needs its client"), ("swanlab", "It is ignored"), ("none", "")):
         write("old.yaml", f"pretrain: {{model_config: tiny, dataset_config: tiny, report_to: {value}}}")
         warnings = fm("--config=old.yaml", "--dry-run", "--json").json["warnings"]
