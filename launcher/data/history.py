@@ -88,6 +88,13 @@ def history_of(data: RunData, config: DataConfig) -> DataHistory:
     )
 
 
+def origin_of(data: RunData, config: DataConfig) -> str:
+    """The same for all checkpoints whose rows are of one history, and so can be rolled back to from each other."""
+    if not config.resumed:
+        return data.fingerprint
+    return config.resumed.data if data.earlier else digest([config.resumed.data, data.fingerprint])
+
+
 def _known(rows: Rows) -> KnownSource:
     return KnownSource(
         name=rows.name,

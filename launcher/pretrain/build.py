@@ -15,7 +15,7 @@ from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
 from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.training import Precision
 from launcher.data.config import DataConfig
-from launcher.data.history import history_of
+from launcher.data.history import history_of, origin_of
 from launcher.data.mistakes import likely_mistakes, short_run_warnings
 from launcher.data.prepare import check_position
 from launcher.data.report import data_report, format_report, losses_in_brief
@@ -319,7 +319,7 @@ def _manifest(launch: _Launch, data: RunData, config: DataConfig, peak_lr: float
         points=launch.start.points,
         settings=launch.job.to_values(),
         model=launch.spec.config,
-        data=config.resumed.data if config.resumed and data.earlier else data.fingerprint,
+        data=origin_of(data, config),
         data_rules=data.rules,
         data_history=history_of(data, config),
         row_indexes=tuple(os.path.relpath(prefix, launch.job.paths.save) for prefix in data.row_indexes),

@@ -192,11 +192,11 @@ class LaunchManifest(Record):
     model: JsonObject
     """The Hugging Face config."""
     data: str
-    """The fingerprint of the tokens and their order, as they were named at the first row."""
+    """Names the history of its rows. Before version 3, it was always the fingerprint of the tokens and their order."""
     data_rules: int = 1
     """The version of `formats.DATA_RULES` by which those tokens were made."""
     mixture: MixtureState | None = None
-    """Only in version 2."""
+    """In version 2."""
     data_history: DataHistory | None = None
     """From version 3 on."""
     row_indexes: tuple[str, ...] = ()

@@ -112,6 +112,10 @@ class RunRecord(DryRun, RecordFile):
             values[key] = self.given.given[key].value if key in self.given.given else SPECS[key].default
         if values.get("data"):
             values["dataset_config"] = ""
+        if values.get("epochs"):
+            values["train_iters"] = None
+        if "config" not in self.given.given and (values.get("pretrained_model") or values["model_config"]):
+            values["config"] = ""  # Its default names a model, which this run does not have.
         has_settings = bool(values.get("pass_settings") or not (values.get("entry") or values.get("module")))
         keys = [key for key, spec in TRAIN_SPECS.items() if has_settings and not spec.inert and key != "model_unique"]
         shown = {key: values.get(key, SPECS[key].default) for key in (*keys, *SHARED_LAUNCH_KEYS)}

@@ -83,8 +83,9 @@ def rankings(checkpoints: Sequence[Checkpoint], scores: dict[int, Score]) -> lis
 def scores_of(checkpoints: Sequence[Checkpoint]) -> dict[int, Score]:
     """By step, for those that were evaluated."""
     scores = {one.step: score for one in checkpoints if (score := Score.read(one.path / SCORE_NAME))}
-    # Before version 3 only the log has them, and it does not say of which data they are.
-    earlier = {one.step for one in checkpoints if not one.manifest.data_history} - scores.keys()
+    # Before version 3, or where that file is damaged, only the log has them. It does not say of which data they are.
+    unscored = (one for one in checkpoints if one.step not in scores)
+    earlier = {one.step for one in unscored if not one.manifest.data_history or (one.path / SCORE_NAME).exists()}
     if earlier:
         for line in every_evaluation(RunPaths.around(checkpoints[0].path.parent).metrics):
             if line.step in earlier:

@@ -109,6 +109,10 @@ def test_nothing_goes_that_a_running_or_a_queued_job_may_need(fm, queue):
     assert [os.path.basename(path) for path in cleaned(fm, "--keep=1")] == [".unfinished-4-0123abcd", "2"]
     assert "run waits is queued" in fm("clean").out
 
+    trained(train_iters=5)
+    assert fm(*queue, *script("", "averages"), "--", paths().checkpoints).status == 0
+    assert cleaned(fm, "--keep=1") == []
+
 
 def test_a_snapshot_goes_only_with_the_last_run_that_had_it(fm, queue):
     for run, body in (("kept", "a = 1"), ("gone", "a = 2")):

@@ -111,3 +111,10 @@ def test_the_commands_name_the_best_of_a_run_that_overfits_and_it_scores_as_it_d
     assert fm("generate", "run", "--step=best", "--prompt=a", "--max_new_tokens=2", "--json").json["step"] == best
     assert f"The best is {best}," in fm("status", "run").out
     assert "neither a step nor `best`" in fm("export", "run", "--step=worst").err
+
+
+def test_the_best_outlasts_damage_to_its_score():
+    scripted(float, train_iters=4).train()
+    write(paths().checkpoints / "2" / "score.json", b"\0" * 99)
+    scripted(float, train_iters=8).train()
+    assert kept() == [2, 8]

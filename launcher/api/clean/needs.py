@@ -77,9 +77,14 @@ def known_runs(work_dir: str) -> list[KnownRun]:
 
 
 def named_folders(runs: Sequence[KnownRun]) -> dict[str, str]:
-    """Every path that a run names, with the folders above it; and that run's ID."""
+    """Every path that a run names, with the folders above it; and that run's ID.
+
+    A job that is still to end may read anything in a folder that it names, which is then there with `/*` too.
+    """
     named: dict[str, str] = {}
     for run in runs:
         for path in run.named_paths():
             named |= dict.fromkeys(map(str, (path, *Path(path).parents)), run.paths.run_id)
+            if run.may_be_active:
+                named[f"{path}/*"] = run.paths.run_id
     return named

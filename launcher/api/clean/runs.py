@@ -39,7 +39,7 @@ def candidates(run: KnownRun, keep: int | None) -> Iterator[tuple[Path, str]]:
 def reason_to_stay(folder: Path, work_dir: str, named: dict[str, str]) -> str | None:
     if is_behind_link(folder, work_dir):
         return "it lies behind a link"
-    if user := named.get(os.path.realpath(folder)):
+    if user := named.get(os.path.realpath(folder)) or named.get(f"{os.path.realpath(folder.parent)}/*"):
         return f"run {user} refers to it"
     replaced = REPLACED_NAME.fullmatch(folder.name)
     if replaced and (user := named.get(os.path.realpath(folder.with_name(replaced[1])))):

@@ -8,6 +8,7 @@ from launcher.data.run_data import RunData
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.errors import InputError
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.storage import digest
 
 
 def prepare_shared_data(config: DataConfig, tokenizer: Tokenizer, context: DistributedContext) -> RunData:
@@ -27,7 +28,11 @@ def prepare_shared_data(config: DataConfig, tokenizer: Tokenizer, context: Distr
     context.barrier()
     if data is None:
         data = prepare_data(config, tokenizer, show)
-    if len(set(context.all_gather(data.fingerprint))) > 1:
+    phases = digest([phase.to_json() for phase in data.train.phases])
+    by_rank = context.all_gather((data.fingerprint + phases, data.train.readable_from))
+    if len({rows for rows, _ in by_rank}) > 1:
         raise InputError("The nodes read different data under the same paths.", "Put the data on a shared file system.")
+    # Where each node has a cache of its own, only some may still have a source that was dropped.
+    data.train.readable_from = max(row for _, row in by_rank)
     progress.report(phase=progress.STARTING)
     return data

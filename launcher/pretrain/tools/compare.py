@@ -100,6 +100,10 @@ class _Comparison:
     def _data_for(self, model: FoundModel) -> HeldOut:
         leader, shared = self.leader, self.leaders_data
         has_chats = bool(shared.chat_end_ids)
+        is_same_tokenizer = model.tokenizer.fingerprint == leader.tokenizer.fingerprint
+        if shared.has_token_files and not (is_same_tokenizer or self._reads_leaders_ids(model)):
+            problem = f"{model.name} has another tokenizer than {leader.name}, whose evaluation data are token ids."
+            raise InputError(problem, "Name a file of held-out text with --eval_data.")
         if shared.is_share and self._may_have_trained_on_share(model):
             self.warnings.append(f"{model.name} may have been trained on records that {leader.name} held out.")
         if (shared.is_share or (has_chats and not model.knows_chats)) and self._reads_leaders_ids(model):

@@ -11,6 +11,7 @@ from launcher.data.run_data import evaluation_mixture, writing_cache
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.sampling.pieces import RecordFate
 from launcher.data.sources.files import check_source, find_files
+from launcher.data.token_files.rows import TokenFileRows
 from launcher.data.tokenizers.base import Tokenizer
 from launcher.data.wanted import of_the_cache, wanted_rows
 from launcher.errors import InputError
@@ -53,6 +54,10 @@ class HeldOut:
         if evaluation.eval_data or not evaluation.eval_share:
             return False
         return any(stream.rows.summary.notes.get(RecordFate.NOT_CHOSEN) for stream in self.rows.streams)
+
+    @property
+    def has_token_files(self) -> bool:
+        return any(isinstance(rows, TokenFileRows) for rows in self.rows.sources)
 
     @property
     def is_limited(self) -> bool:

@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 import sacrebleu
+import torch
 
 from launcher.pretrain.tools import text_metrics
+from tests.pretrain.model.comparison import plain_model
 from tests.support.files import pairs, write, write_lines
 from tests.support.training import evaluations, paths
 from tests.support.trying import TEMPLATE, Plain, exchange, model_folder, recorded_run
@@ -111,3 +113,16 @@ def test_each_record_gets_one_whole_answer_and_bleu_is_of_the_corpus(fm, scored_
         assert by_reference[record["output"]] == record["output"] == plain.answer(record["input"], 50)
     assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(answers, [references]).score)
     assert "64 positions" in fm("generate", "run", "--prompt", "x" * 70).err
+
+
+@pytest.mark.slow
+def test_token_files_are_scored_as_transformers_does_and_only_for_models_that_read_those_ids_alike(fm):
+    model_folder("base", words=WORDS)
+    model_folder("other", words=WORDS[::-1])
+    ids = torch.randint(3, 259, (1, 129), generator=torch.Generator().manual_seed(0))
+    ids[0, 5] = 259
+    write("val.bin", ids.numpy().astype("<u2").tobytes())
+    tuned(eval_data="val.bin")
+    scored = fm("eval", "run", "base", "--json").json["models"][1]
+    assert scored["loss"] == pytest.approx(plain_model("base")(ids, labels=ids).loss.item(), rel=1e-5)
+    assert "evaluation data are token ids" in fm("eval", "run", "other").err
