@@ -1,6 +1,7 @@
 """Exporting, sampling from and scoring a model. That needs torch, and so happens in a subprocess."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -40,6 +41,8 @@ from launcher.runs.tool_calls import (
 )
 from launcher.storage import Record
 
+logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result", bound=Record)
 
 
@@ -66,6 +69,8 @@ def saved_model(work_dir: str | None, run_id: str, step: StepChoice, flags: Flag
 def _saved_model(run: RunPaths, step: StepChoice, flags: Flags) -> SavedModel:
     recorded = recorded_launch(run, flags)
     request = call_in_directory(recorded.directory, partial(_shared_request, step=step), recorded.settings)
+    if step == "best":
+        logger.info(f"The best checkpoint of {run.run_id} is that of step {request.step}.")
     return SavedModel(request, recorded.directory)
 
 

@@ -7,7 +7,8 @@ SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?K
 LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 # NAME=value, unless the value comes from a variable, a command or a file.
 TRACKER_KEY = re.compile(
-    r"""\b(WANDB_API_KEY|MLFLOW_TRACKING_(TOKEN|PASSWORD))=["']?[^\s"'$`]|\bwandb +login +(--\S+ +)*\w{20}"""
+    r"""\b(WANDB_API_KEY|MLFLOW_TRACKING_(TOKEN|PASSWORD))=["']?(\$\{\w+:?[-=])?[^\s"'$`}]"""
+    r"|\bwandb +login +(--\S+ +)*\w{20}"
     r"""|\bMLFLOW_TRACKING_URI=["']?\w[\w+]*://[^/:@\s]+:[^$`/@\s][^/@\s]*@"""
 )
 HIDDEN = "***"

@@ -22,7 +22,8 @@ from launcher.runs.manifest import CheckpointManifest, DataHistory, KnownSource,
 from launcher.runs.resume import data_has_changed
 from launcher.storage import digest
 
-AS_A_NEW_SOURCE = "To add it as a new source beside the others, give it another task_name."
+AS_A_NEW_SOURCE = "To add it as a new source beside the others, give it another task_name in a dataset config."
+BEGUN_AGAIN = "the data begins again at its first row, and so does the count of each source's tokens"
 UNRECORDED = (
     "This checkpoint is of an earlier version, which did not record its sources: to change the mixture without going "
     "back, first let the run save once more with the data as it was."
@@ -52,13 +53,13 @@ def continued(data: RunData, config: DataConfig, tokenizer: Tokenizer) -> RunDat
         if not history:
             lengths = "lengths" if config.target_length else "max_length"
             raise data_has_changed(resumed.step, f"its records, weights, seed or {lengths}", UNRECORDED)
-        if history.row_settings != _row_settings(config):
+        if history.row_settings != row_settings_of(config):
             raise data_has_changed(resumed.step, "the seed, a length or packing")
         numbers = _numbers_in(history, data.train.streams, resumed.step)
     except InputError as error:
-        return replace(data, refusal=error)
+        return replace(data, refusal=error, changes=(BEGUN_AGAIN,) if config.restart_data else ())
     if config.restart_data and history.fingerprint != data.fingerprint:
-        return data
+        return replace(data, changes=(BEGUN_AGAIN,))
 
     asked = dict(zip(numbers, data.train.streams, strict=True))
     streams = [
@@ -78,11 +79,11 @@ def history_of(data: RunData, config: DataConfig) -> DataHistory:
     earlier = data.earlier.sources if data.earlier else []
     return DataHistory(
         sources=[
-            earlier[number].model_copy(update={"is_dropped": True}) if stream.is_dropped else _known(stream.rows)
+            earlier[number].model_copy(update={"is_dropped": True}) if stream.is_dropped else _known(stream)
             for number, stream in enumerate(data.train.streams)
         ],
         phases=data.train.phases,
-        row_settings=_row_settings(config),
+        row_settings=row_settings_of(config),
         asked=_asked(data.train.streams, config),
         fingerprint=data.fingerprint,
     )
@@ -95,9 +96,11 @@ def origin_of(data: RunData, config: DataConfig) -> str:
     return config.resumed.data if data.earlier else digest([config.resumed.data, data.fingerprint])
 
 
-def _known(rows: Rows) -> KnownSource:
+def _known(stream: SourceStream) -> KnownSource:
+    rows = stream.rows
     return KnownSource(
         name=rows.name,
+        path=stream.path,
         hash=rows.summary.hash,
         rows=rows.rows,
         tokens=rows.tokens,
@@ -107,7 +110,7 @@ def _known(rows: Rows) -> KnownSource:
     )
 
 
-def _row_settings(config: DataConfig) -> str:
+def row_settings_of(config: DataConfig) -> str:
     return digest([config.seed, config.max_length, config.data.packing, config.target_length])
 
 
@@ -136,7 +139,8 @@ def _numbers_in(history: DataHistory, streams: list[SourceStream], step: int) ->
                 numbers[place] = number
                 del free[number]
     for stream, known in itertools.product(streams, free.values()):
-        if stream.rows.name == known.name:
+        is_new = streams.index(stream) not in numbers
+        if stream.rows.name == known.name or (is_new and stream.path and stream.path == known.path):
             what = f"{known.name} has other content ({known.tokens:,} tokens then, {stream.rows.tokens:,} now)"
             raise data_has_changed(step, what, AS_A_NEW_SOURCE if numbers else "")
     if not numbers:
@@ -159,9 +163,9 @@ def _inferred_history(data: RunData, config: DataConfig, resumed: CheckpointMani
         epochs = BatchSettings.from_values(resumed.settings).epochs
         phase = phase_of([stream.for_epochs(epochs) for stream in streams], 0)
     return DataHistory(
-        sources=[_known(stream.rows) for stream in streams],
+        sources=[_known(stream) for stream in streams],
         phases=[phase],
-        row_settings=_row_settings(config),
+        row_settings=row_settings_of(config),
         asked="",
         fingerprint=resumed.data,
     )

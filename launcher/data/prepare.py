@@ -6,7 +6,7 @@ from launcher.data.cache.requests import build_missing
 from launcher.data.cache.workers import OnProgress
 from launcher.data.config import DataConfig
 from launcher.data.first_rules import first_rows, is_cached, is_corrected
-from launcher.data.history import continued
+from launcher.data.history import continued, row_settings_of
 from launcher.data.run_data import RunData, open_rows, writing_cache
 from launcher.data.sampling.mixture import Mixture
 from launcher.data.sampling.phases import Position, lay_out
@@ -70,7 +70,10 @@ def check_position(data: RunData, config: DataConfig) -> None:
 
 def may_have_been_unpacked(config: DataConfig) -> bool:
     """A model whose documents would see each other gets a row for each, which only its trainer finds out."""
-    return bool(config.data.packing and config.resumed and config.resumed.settings["packing"])
+    resumed = config.resumed
+    if not (config.data.packing and resumed and resumed.settings["packing"]):
+        return False
+    return not resumed.data_history or resumed.data_history.row_settings == row_settings_of(config.unpacked())
 
 
 def _built(wanted: WantedRows, config: DataConfig, tokenizer: Tokenizer, on_progress: OnProgress) -> RunData:

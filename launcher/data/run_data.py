@@ -1,6 +1,7 @@
 """A run's rows, opened from the cache and checked."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,7 +108,9 @@ def _training_stream(wanted: WantedSource, config: DataConfig, tokenizer: Tokeni
     if not rows.rows:
         raise InputError(f"eval_share holds out all of {rows.name}.", "Lower it, or name --eval_data.")
     weight = rows.tokens if options.abs_weight is None else options.abs_weight
-    return SourceStream(rows, weight, None, wanted.source.later_weights, options.allow_repeat).for_epochs(config.epochs)
+    path = os.path.realpath(os.path.expanduser(options.path)) if wanted.source.named_by_flag else ""
+    stream = SourceStream(rows, weight, None, wanted.source.later_weights, options.allow_repeat, path)
+    return stream.for_epochs(config.epochs)
 
 
 def fingerprint_of(streams: list[SourceStream], config: DataConfig) -> str:

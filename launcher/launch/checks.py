@@ -28,7 +28,7 @@ from launcher.launch.pretrained import check_weights, other_config_warnings
 from launcher.launch.topology import Topology
 from launcher.launch.trackers import check_trackers
 from launcher.runs.paths import RunPaths
-from launcher.runs.resume import check_same_optimizer, check_same_rows
+from launcher.runs.resume import check_base_is_there, check_same_optimizer, check_same_rows
 from launcher.sizing.compatibility import (
     check_can_split,
     check_float8_is_installed,
@@ -117,6 +117,7 @@ def _check_training(plan: LaunchPlan, findings: Findings) -> None:
     weights = plan.start.weights if plan.start and not job.data.only_run_dataloader else ""
     try:
         check_weights(weights, plan.requested)
+        check_base_is_there(plan.start)
     except InputError as error:
         # The model config may then be the default one, and all that could be said of it would mislead.
         findings.block(error)

@@ -27,9 +27,12 @@ def check_trackers(settings: Settings, is_on_a_node: bool, findings: Findings) -
             findings.block(error)
         else:
             findings.warn(f"{error.message} {error.hint}; `fmlaunch sync` sends later.", about_this_node=True)
-    for key in STORED_TEXTS if settings.tracking.trackers else ():
+    for key in STORED_TEXTS:
         value = settings[key].value
         if TRACKER_KEY.search("\n".join(map(str, value)) if isinstance(value, tuple) else str(value)):
             hint = "Export it before the launch, or read it from a file, as in WANDB_API_KEY=$(cat ~/key)."
             error = InputError(f"{key} holds a tracker's key, and would be stored in the run's folder.", hint)
-            findings.block(error, certain=True)
+            if settings.tracking.trackers:
+                findings.block(error, certain=True)
+            else:  # Such a launch has always worked.
+                findings.warn(f"{error.message} {hint}")

@@ -316,6 +316,7 @@ def _describe_start(launch: _Launch, data: RunData) -> None:
 def _manifest(launch: _Launch, data: RunData, config: DataConfig, peak_lr: float, lora: Lora | None) -> LaunchManifest:
     return LaunchManifest(
         history=launch.start.lineage,
+        first_history=launch.start.first_lineage(Path(launch.job.paths.save)),
         points=launch.start.points,
         settings=launch.job.to_values(),
         model=launch.spec.config,

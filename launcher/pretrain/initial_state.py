@@ -38,6 +38,7 @@ def initial_state(
         state.rows = 0
         state.passed_over = ()
         state.source_tokens = ()
+        state.phases_begun = ()
     elif not state.source_tokens:
         state.source_tokens = _estimated_tokens(data.train, state.rows)
     if not keeps_position or stored.global_batch_size != rows_per_step:

@@ -196,6 +196,9 @@ class Trainer:
 
     def _count_step(self, report: StepReport, first_row: int) -> None:
         self._has_stepped = True
+        phase_row = self.dataloader.mixture.phase_at(first_row).first_row
+        if phase_row and phase_row not in dict(self.state.phases_begun):
+            self.state.phases_begun = (*self.state.phases_begun, (phase_row, self.state.step))
         self.state.step += 1
         self.state.adam_step += 1
         self.state.tokens += report.totals.tokens
@@ -251,10 +254,11 @@ class Trainer:
         progress.report(phase=progress.EVALUATING)
         began = time.perf_counter()
         totals = self.evaluator.evaluate()
-        self.metrics.log_evaluation(self.state.step, totals, seconds=time.perf_counter() - began)
+        data = self.evaluator.fingerprint
+        self.metrics.log_evaluation(self.state.step, totals, seconds=time.perf_counter() - began, data=data)
         self._evaluated_step = self.state.step
         if self.checkpointer:
-            self.checkpointer.note_score(self.state.step, Score(eval_loss=totals.loss, data=self.evaluator.fingerprint))
+            self.checkpointer.note_score(self.state.step, Score(eval_loss=totals.loss, data=data))
 
     def _report_start(self) -> None:
         step = self.state.step

@@ -16,11 +16,13 @@ from launcher.errors import InputError
 from launcher.retry import retrying
 from launcher.runs.integrity import size_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, FileChecksums
+from launcher.runs.paths import RunPaths
 from launcher.shared_fs import list_fresh
-from launcher.storage import read_range, write_text
+from launcher.storage import digest, read_range, write_text
 
 UNFINISHED = ".unfinished-"
 DAMAGE_NOTE = "damaged.txt"
+BASE_NOTE = "base-of-"
 SHARD_INDEX_NAME = "shards.npz"
 TENSOR_FILE_ENDINGS = (".distcp", ".metadata", SHARD_INDEX_NAME)
 
@@ -44,6 +46,10 @@ class Checkpoint:
         return self.manifest.history
 
     @property
+    def first_lineage(self) -> int:
+        return self.manifest.first_history or self.lineage
+
+    @property
     def tensor_files(self) -> FileChecksums:
         return {name: one for name, one in self.manifest.files.items() if name.endswith(TENSOR_FILE_ENDINGS)}
 
@@ -59,6 +65,15 @@ class Checkpoint:
     def noted_damage(self) -> str | None:
         """What the last reading of its content has found. It may have been restored since, so a resume reads anew."""
         return read_range(self.path / DAMAGE_NOTE, 0, 1000).decode(errors="replace") or None
+
+    def note_adapter(self, folder: Path) -> None:
+        """That the run with this folder of checkpoints trains an adapter on these weights."""
+        with contextlib.suppress(OSError):  # It may be another user's.
+            write_text(self.path / f"{BASE_NOTE}{digest(str(folder), 8)}", str(folder))
+
+    def is_base_of_adapter(self) -> bool:
+        folders = [Path(os.fsdecode(read_range(note, 0, 10_000))) for note in self.path.glob(f"{BASE_NOTE}*")]
+        return any(folder.exists() or RunPaths.around(folder).logs.exists() for folder in folders)
 
     def note_damage(self, problem: str | None) -> None:
         with contextlib.suppress(OSError):  # It may be another user's.

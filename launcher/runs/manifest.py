@@ -79,6 +79,8 @@ class TrainState:
     """The rows that rollbacks have skipped, in order."""
     source_tokens: tuple[int, ...] = ()
     """The tokens trained on, by source of the DataHistory. Sources that were added later may be missing at its end."""
+    phases_begun: tuple[tuple[int, int], ...] = ()
+    """For each phase of the mixture so far: its first row, and the steps that there really were before it."""
 
     def first_kept_row(self, row: int) -> int:
         """`row`, or the next that is not passed over."""
@@ -136,6 +138,8 @@ class KnownSource(Record):
     """These three stand for its content."""
     end_ids: tuple[int, ...]
     is_dropped: bool = False
+    path: str = ""
+    """The real one, if a flag named it."""
     row_index: str = ""
     """The name of its rows in the token cache. A rollback may need them after it was dropped."""
     token_files: JsonObject | None = None
@@ -185,6 +189,8 @@ class LaunchManifest(Record):
 
     history: int
     """Its lineage. Each new starting point begins another, and a run resumes only within its latest."""
+    first_history: int | None = None
+    """The lineage in which its training began, if a starting point was one of the run's own checkpoints."""
     points: dict[str, StartingPoint]
     """By setting."""
     settings: dict[str, SettingValue]

@@ -120,6 +120,8 @@ class Evaluated(TrainerEvent):
     event: Literal["evaluated"] = "evaluated"
     step: int
     seconds: float
+    data: str = ""
+    """A digest of the rows. Version 0.1.0 does not say."""
 
 
 class StepSkipped(TrainerEvent):

@@ -1,5 +1,6 @@
 """Where a launch starts: the run's own latest save, or a starting point that is applied once."""
 
+import glob
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -60,6 +61,12 @@ class Start:
     @property
     def stored_batch(self) -> StoredBatch | None:
         return self.stored.batch if self.stored else None
+
+    def first_lineage(self, folder: Path) -> int:
+        """Going back to a checkpoint in the run's own `folder` begins a new lineage, but not a new training."""
+        earlier = self.checkpoint if self.keeps_step else None
+        is_same_run = earlier and os.path.realpath(earlier.path.parent) == os.path.realpath(folder)
+        return earlier.first_lineage if earlier and is_same_run else self.lineage
 
     def describe(self) -> str:
         source = self.checkpoint.path if self.checkpoint else self.weights
@@ -297,6 +304,27 @@ def data_has_changed(step: int, what: str, other_way: str = "") -> InputError:
         f"The data has changed since step {step} was saved: {what}.",
         f"Restore it; or pass --restart_data True to go on from the new data's first row. {other_way}".rstrip(),
     )
+
+
+def check_base_is_there(start: Start | None) -> None:
+    """Of a run that goes on with its own adapter."""
+    checkpoint = start.checkpoint if start and start.is_own else None
+    base = checkpoint.manifest.base.name if checkpoint and checkpoint.manifest.base else ""
+    if checkpoint and os.path.isabs(base) and not os.path.exists(base):
+        raise base_is_gone(checkpoint, base)
+
+
+def base_is_gone(checkpoint: Checkpoint, name: str) -> InputError:
+    return InputError(f"{checkpoint.path} is an adapter of {name}, which is gone.", way_to_base(checkpoint))
+
+
+def way_to_base(checkpoint: Checkpoint) -> str:
+    assert checkpoint.manifest.base
+    base = checkpoint.manifest.base.name
+    flags = f"--pretrained_model PATH --resume {checkpoint.path}"
+    hint = f"Put the first weights back at {base}; or name their new place: {flags}."
+    replaced = sorted(glob.glob(f"{glob.escape(base)}.replaced-*"))
+    return f"{hint} They may be in {', '.join(replaced)}." if replaced else hint
 
 
 def check_same_optimizer(start: Start, job: TrainJob) -> None:

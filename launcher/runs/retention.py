@@ -53,6 +53,7 @@ def expendable(checkpoints: Sequence[Checkpoint], keep: Retention) -> list[Check
         kept += [one for one in _not_undone(checkpoints) if one.step and one.step % keep.every == 0]
     if keep.best:
         kept += [one for ranking in rankings(checkpoints, scores_of(checkpoints)) for one in ranking[: keep.best]]
+    kept += [checkpoint for checkpoint in own if checkpoint.is_base_of_adapter()]
     paths = {checkpoint.path for checkpoint in kept}
     return [checkpoint for checkpoint in own if checkpoint.path not in paths and checkpoint.step not in pinned]
 
@@ -105,12 +106,14 @@ def best_step(folder: Path) -> int:
 
 
 def _not_undone(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those that the latest descends from, with itself. The others are of another lineage, or were rolled back."""
-    return [one for one in checkpoints if _descends_from(checkpoints[0], one)]
+    """Without those that were rolled back, and those from before the run began anew."""
+    return [one for one in checkpoints if _still_counts(checkpoints[0], one)]
 
 
-def _descends_from(latest: Checkpoint, earlier: Checkpoint) -> bool:
-    if earlier.lineage != latest.lineage or earlier.step > latest.step:
+def _still_counts(latest: Checkpoint, earlier: Checkpoint) -> bool:
+    if earlier.lineage != latest.lineage:
+        return earlier.first_lineage == latest.first_lineage
+    if earlier.step > latest.step:
         return False
 
     def skipped_before_it(checkpoint: Checkpoint) -> list[RowRange]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import select
 import signal
@@ -22,9 +23,15 @@ from launcher.tracking.mlflow import MlflowConnection
 from launcher.tracking.state import TrackerState, TrackerStatus, read_state
 from launcher.tracking.wandb import WandbConnection
 
+logger = logging.getLogger(__name__)
+
 CONNECTIONS: dict[str, Callable[[TrackedRun, TrackerState], Connection]] = {
     "wandb": WandbConnection,
     "mlflow": MlflowConnection,
+}
+DESTINATIONS = {
+    "wandb": ("WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"),
+    "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"),
 }
 EVERY_S, LONGEST_PAUSE_S = 5, 120
 POINTS_PER_BATCH = 500
@@ -87,6 +94,7 @@ class Sender:
         record, events = read_record(self.paths), read_events(self.paths)
         if not events:
             raise LaunchError("The run has not begun.")
+        self._note(variables=_destination(self.tracker))
         identity = digest([self.paths.run_id, events[0].time], 16)
         run = TrackedRun(self.paths, identity, group=record.requested.names.exp_group.strip("/"))
         self._connection = connection = CONNECTIONS[self.tracker](run, self.state)
@@ -106,6 +114,10 @@ class Sender:
         if state != self.state:
             self.state = state
             state.post(self.paths.tracker_state(self.tracker))
+
+
+def _destination(tracker: str) -> dict[str, str]:
+    return {name: without_logins(os.environ[name]) for name in DESTINATIONS[tracker] if name in os.environ}
 
 
 def _repeats(point: Point, last_step: int) -> bool:
@@ -132,8 +144,12 @@ def _without_keys(text: str) -> str:
 
 
 def sync(paths: RunPaths, tracker: str) -> TrackerStatus:
-    """Sends what the tracker lacks, in this process."""
+    """Sends what the tracker lacks, in this process. It goes where the run's did, unless a variable is set."""
     sender = Sender(paths, tracker)
+    for name, value in sender.state.variables.items():
+        os.environ.setdefault(name, value)
+    if sender.state.place and _destination(tracker) != sender.state.variables:
+        logger.warning(f"the variables name another place than {sender.state.place}, which had the run so far.")
     if not sender.lease.acquire():
         raise InputError(f"Run {paths.run_id} is sending to {tracker} itself.", "Try again once it has ended.")
     try:

@@ -1,5 +1,7 @@
 """TRACKER.json: how much of a run a tracker has."""
 
+from pydantic import Field
+
 from launcher import formats
 from launcher.config.launching import TRACKERS
 from launcher.runs.paths import RunPaths
@@ -25,6 +27,8 @@ class TrackerStatus(Record):
 class TrackerState(TrackerStatus, RecordFile):
     FORMAT = formats.TRACKER
 
+    variables: dict[str, str] = Field(default_factory=dict)
+    """Those that said where to send it, without any login."""
     remote_id: str = ""
     offset: int = 0
     """In metrics.jsonl: the run of that id has all that stands before it."""

@@ -80,10 +80,11 @@ def test_with_keep_older_checkpoints_go_but_for_those_that_anything_needs(fm):
     recorded_plan(model_unique="own", extra_args=[f"--init={folder}/2/config.json"])
     write(folder / "3" / "my-notes.txt", "written by a script")
     (folder / "favourite").symlink_to("4")
+    (folder.parent / "good").symlink_to("run/5")
     assert cleaned(fm, "adapter", "--keep=1") == []
     paths("adapter").record.unlink()  # Now its checkpoint alone says what its base is.
-    assert cleaned(fm, "run", "--keep=1") == [f"{folder}/6", f"{folder}/5"]
-    assert steps() == [1, 2, 3, 4, 7, 8, 9]
+    assert cleaned(fm, "run", "--keep=1") == [f"{folder}/6"]
+    assert steps() == [1, 2, 3, 4, 5, 7, 8, 9]
     assert "3 stays: fmlaunch did not write its my-notes.txt" in fm("clean", "--keep=1").out
 
 

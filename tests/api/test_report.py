@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from launcher.api.report.series import Series
 from launcher.errors import FailureKind
 from launcher.runs.events import Diagnosis, Ended, RunState, Started
+from launcher.runs.retention import best_step
 from tests.pretrain.divergence.test_guard import in_step, poisoned
 from tests.support.files import FIXTURES, sentences, write
 from tests.support.logs import eval_line, logged_run, recorded_plan, step_line
@@ -81,7 +82,7 @@ def test_a_real_run_has_its_curves_and_each_mark_at_its_step(shown):
     ]
     flags = {"dataset_config": write("mix.json", sources), "eval_share": 0.05, "eval_iters": 10, "save_iters": 40}
     train(train_iters=10, lr=3e-3, **flags)
-    poisoned(trainer(train_iters=40, lr=3e-3, **flags), in_step(30)).train()
+    poisoned(trainer(train_iters=40, lr=3e-3, eval_rows=1, **flags), in_step(30)).train()
     recorded_plan()
     page = shown("run")
 
@@ -89,10 +90,12 @@ def test_a_real_run_has_its_curves_and_each_mark_at_its_step(shown):
         *["Loss", "Evaluation loss", "Learning rate", "Gradient norm", "Throughput, in tokens a second"],
         *[f"Evaluation loss: {HOSTILE}", "Evaluation loss: web"],
     ]
-    marks = {"restarts path": 10, "spikes use": 31, "best use": 10, "checkpoints use": 40}
+    marks = {"restarts path": 10, "spikes use": 31, "best use": best_step(paths().checkpoints), "checkpoints use": 40}
     assert {mark: round(step_at(page, f"#loss-0-{mark}", 1, 40)) for mark in marks} == marks
     assert page.locator(".sources td:first-child").all_inner_texts() == ["web", HOSTILE]
     assert "The mixture changed: web 25%" in page.inner_text(".events")
+    assert "step 20\tThe evaluation data has changed" in page.inner_text(".events")
+    assert page.get_attribute("#eval_loss-0-curve path", "d").count("M") == 2
     assert "Spike: the loss went from" in page.inner_text(".events")
 
 

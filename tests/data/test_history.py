@@ -14,6 +14,7 @@ from launcher.errors import InputError
 from launcher.pretrain.build import build_trainer
 from launcher.runs.checkpoints import find_checkpoint
 from launcher.runs.metrics import Diverged, RolledBack
+from launcher.runs.sources import SourcesReport
 from tests.pretrain.divergence.test_guard import in_step, logged, poisoned
 from tests.pretrain.helpers import stop_after
 from tests.pretrain.ranks import train_on_ranks
@@ -259,3 +260,20 @@ def test_a_stored_history_score_and_trackers_state_are_still_used(fm):
     args = fm("resume", "mixed", "--train_iters=8", "--dry-run", "--json").json["entry_args"]
     build_trainer(parse_trainer_args(args)).train()
     assert losses("mixed") == pytest.approx(expected_losses("longer"), abs=1e-5)
+
+
+def test_an_edited_file_is_named_as_such_before_the_launch_however_its_path_is_typed(fm):
+    entries()
+    train(data="a.txt,b.txt", train_iters=2)
+    write("a.txt", "edited")
+    for data in ("a.txt,b.txt", "./a.txt,b.txt"):
+        outcome = fm(*as_args(small_flags(data=data)))
+        assert (outcome.status, "a.txt has other content" in outcome.err) == (2, True)
+
+
+def test_a_change_that_a_rollback_has_brought_nearer_is_reported_at_the_step_at_which_it_came():
+    mix(a={"0": 1, "20": 0}, b={"0": 0, "20": 1})
+    run = trainer(train_iters=24, on_divergence="rollback", save_iters=10, **FLAGS)
+    rows = trained_rows(poisoned(run, in_step(13)))
+    steps_of_b = sum(row[0] == "b" for row in rows) // 4
+    assert [change.step for change in SourcesReport.read(paths().sources).mixtures] == [0, 24 - steps_of_b] != [0, 20]

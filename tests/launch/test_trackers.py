@@ -34,6 +34,8 @@ def test_no_key_reaches_a_jobs_script(fm, monkeypatch, scheduler):
     ("flag", "is_refused"),
     [
         (f"--setup=export WANDB_API_KEY={KEY}", True),
+        ("--setup=export WANDB_API_KEY=${WANDB_API_KEY:-cafe}", True),
+        ("--setup=export WANDB_API_KEY=${MINE:-}", False),
         (f"--setup=wandb login --relogin {KEY}", True),
         ("--pod_env=MLFLOW_TRACKING_URI=https://me:hunter2@127.0.0.1", True),
         ('--setup=export WANDB_API_KEY="$(cat ~/key)"', False),
@@ -43,6 +45,9 @@ def test_no_key_reaches_a_jobs_script(fm, monkeypatch, scheduler):
 def test_a_key_that_would_be_stored_is_refused(fm, flag, is_refused):
     outcome = fm("--config=tiny", "--report_to=wandb", flag, "--dry-run")
     assert (outcome.status == 2, "holds a tracker's key" in outcome.err) == (is_refused, is_refused)
+    assert (
+        "holds a tracker's key" in "".join(fm("--config=tiny", flag, "--dry-run", "--json").json["warnings"])
+    ) == is_refused
 
 
 def test_a_missing_client_stops_a_flag_but_not_a_config_that_another_trainer_also_reads(fm, monkeypatch):

@@ -2,7 +2,9 @@
 
 import math
 import random
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -118,3 +120,27 @@ def test_the_best_outlasts_damage_to_its_score():
     write(paths().checkpoints / "2" / "score.json", b"\0" * 99)
     scripted(float, train_iters=8).train()
     assert kept() == [2, 8]
+
+
+def test_the_best_is_among_all_of_one_training_also_after_going_back_by_hand_but_not_after_starting_anew():
+    scripted(float, train_iters=4).train()
+    scripted(float, train_iters=8, resume=paths().checkpoints / "4").train()
+    assert (kept(), best_step(paths().checkpoints)) == ([2, 4, 8], 2)
+    scripted(lambda _: 9.0, train_iters=1, resume="never").train()
+    assert best_step(paths().checkpoints) == 1
+
+
+def test_an_adapters_base_stays_for_as_long_as_the_adapter_does(fm):
+    train(train_iters=2)
+    flags = {"pretrained_model": paths().checkpoints / "2", "lora_r": 2}
+    train("adapter", train_iters=1, **flags)
+    train(train_iters=3, save_total_limit=1)
+    assert kept() == [2, 3]
+
+    flags["pretrained_model"].rename("moved")
+    assert "run/2, which is gone" in fm(*as_args(small_flags("adapter", **flags))).err
+    Path("moved").rename(flags["pretrained_model"])
+    for folder in (paths("adapter").checkpoints, paths("adapter").logs):
+        shutil.rmtree(folder)
+    train(train_iters=4, save_total_limit=1)
+    assert kept() == [4]

@@ -121,6 +121,7 @@ def test_sync_sends_a_run_that_never_had_a_tracker_and_says_why_it_cannot(fm, ga
     assert "hunter2" not in outcome.out + paths().tracker_state("mlflow").read_text()
     gate.mood = "open"
     for _ in range(2):
+        monkeypatch.delenv("MLFLOW_TRACKING_URI")
         assert [one["step"] for one in fm("sync", "run", "--json").json] == [12]
         remote, history = in_mlflow(mlflow_url)
         assert (history("loss"), remote.info.status) == (list(enumerate(losses(), 1)), "FAILED")

@@ -56,7 +56,7 @@ class KnownRun:
                 yield os.path.realpath(self.paths.checkpoints / str(settings.given["resume_ckpt"].value))
         bases = [one.manifest.base.name for one in self.checkpoints if one.manifest.base]
         yield from map(os.path.realpath, filter(None, bases))
-        for entry in entries_of(self.paths.checkpoints):
+        for entry in (self.paths.checkpoints, *entries_of(self.paths.checkpoints)):
             if entry.is_symlink():
                 yield os.path.realpath(entry)
             with contextlib.suppress(ValueError, LookupError, TypeError):

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.api.clean.disk import entries_of, is_behind_link
 from launcher.api.clean.needs import KnownRun
 from launcher.config.training import CheckpointSettings
-from launcher.runs.checkpoints import DAMAGE_NOTE, UNFINISHED, read_checkpoint
+from launcher.runs.checkpoints import BASE_NOTE, DAMAGE_NOTE, UNFINISHED, read_checkpoint
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, SCORE_NAME, ExportMark
 from launcher.runs.retention import Retention, expendable
 
@@ -50,7 +50,9 @@ def reason_to_stay(folder: Path, work_dir: str, named: dict[str, str]) -> str | 
     for parent, folders, files in os.walk(folder):
         for name in (*folders, *files):
             path = Path(parent, name)
-            if path.is_symlink() or (name in files and str(path.relative_to(folder)) not in own):
+            if path.is_symlink() or (
+                name in files and not name.startswith(BASE_NOTE) and str(path.relative_to(folder)) not in own
+            ):
                 return f"fmlaunch did not write its {path.relative_to(folder)}"
     return None
 

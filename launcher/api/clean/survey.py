@@ -49,7 +49,8 @@ def survey(work_dir: str, only: Sequence[RunPaths], keep: int | None) -> Survey:
     """With `only`, the caches and the snapshots are left alone."""
     surveyor = _Surveyor(work_dir)
     for run in surveyor.runs:
-        if run.paths in only or not only:
+        is_mere_link = run.paths.checkpoints.is_symlink() and not run.paths.logs.exists()
+        if run.paths in only or not (only or is_mere_link):
             surveyor.add_run(run, keep)
     if not only:
         surveyor.add_caches()

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import matplotlib.style
 import numpy as np
@@ -60,7 +60,9 @@ class Marks:
 class Line:
     series: Series
     colour: str
-    marks: Marks = field(default_factory=Marks)
+    marks: Marks
+    breaks: Sequence[int]
+    """Steps that are not joined to the one before."""
 
 
 def curves(name: str, lines: Sequence[Line], size: tuple[float, float], from_zero: bool = False) -> Markup:
@@ -114,8 +116,10 @@ def _draw(axes: Axes, name: str, line: Line, buckets: int) -> Values:
     series, colour = line.series.finite(), line.colour
     points, is_noisy = series.extremes(buckets), len(series.values) >= TREND_FROM_POINTS
     marker = "o" if len(points.values) <= DOTS_UP_TO_POINTS else ""
-    look = {"lw": 0.7, "alpha": 0.45} if is_noisy else {"lw": 1.4}
-    axes.plot(points.steps, points.values, color=colour, marker=marker, ms=3, gid=f"{name}-curve", **look)  # type: ignore[arg-type]
+    width, alpha = (0.7, 0.45) if is_noisy else (1.4, 1.0)
+    gaps = np.searchsorted(points.steps, line.breaks)
+    steps, values = (np.insert(one, gaps, np.nan) for one in (points.steps, points.values))
+    axes.plot(steps, values, color=colour, marker=marker, ms=3, lw=width, alpha=alpha, gid=f"{name}-curve")
     if is_noisy:
         trend = series.medians(TREND_BUCKETS)
         axes.plot(trend.steps, trend.values, color=colour, lw=1.5, gid=f"{name}-trend")

@@ -1,5 +1,6 @@
 """What the page says of each run, and writing it."""
 
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from launcher.config.urls import refuse_url
 from launcher.config.values import as_text
 from launcher.console import printable
 from launcher.errors import InputError
-from launcher.runs.metrics import TrainingStarted, read_trainer_events
+from launcher.runs.metrics import Evaluated, TrainingStarted, read_trainer_events
 from launcher.runs.paths import RunPaths
 from launcher.storage import read_range, replacing
 from launcher.units import duration
@@ -41,6 +42,7 @@ TIME_PARTS = {
     "starting": "starting or hung",
     "queued": "queued",
 }
+OTHER_EVALUATION = "The evaluation data has changed, so its loss cannot be compared with those before."
 GENERATOR = b'<meta name="generator" content="fmlaunch'
 
 
@@ -57,19 +59,24 @@ class RunSection:
     colour: str
     series: dict[str, Series]
     marks: Marks
+    other_evaluations: list[int]
+    """The steps from which on it was evaluated on other data."""
 
     @classmethod
     def of(cls, paths: RunPaths, number: int) -> "RunSection":
         run = ComparedRun.of(paths)
         status = run.status
-        starts = [event.step for event in read_trainer_events(paths) if isinstance(event, TrainingStarted)]
+        logged = read_trainer_events(paths)
+        starts = [event.step for event in logged if isinstance(event, TrainingStarted)]
+        evaluations = [event for event in logged if isinstance(event, Evaluated) and event.data]
+        changes = [after.step for before, after in itertools.pairwise(evaluations) if before.data != after.data]
         marks = Marks(
             restarts=starts[1:] if starts else [one.step for one in status.attempts[:-1] if one.step],
             spikes=[one.step for one in status.divergences],
             checkpoints=[one.step for one in status.checkpoints if not one.damage],
             best=[one.step for one in status.checkpoints if one.is_best],
         )
-        return cls(run, colour_of(number), read_series(paths.metrics), marks)
+        return cls(run, colour_of(number), read_series(paths.metrics), marks, changes)
 
     @property
     def name(self) -> str:
@@ -101,6 +108,7 @@ class RunSection:
             elif attempt is not status.attempts[-1]:
                 events.append((attempt.step or 0, f"It {attempt.outcome or 'ended'}, and was launched again."))
         events += [(spike.step, spike.describe()) for spike in status.divergences]
+        events += [(step, OTHER_EVALUATION) for step in self.other_evaluations]
         for change in self.run.mixtures[1:]:
             shares = ", ".join(f"{name} {share:.0%}" for name, share in change.shares.items() if share)
             events.append(
@@ -172,7 +180,11 @@ def _curve_names(sections: Sequence[RunSection]) -> list[str]:
 
 
 def _chart(number: int, name: str, sections: Sequence[RunSection]) -> Chart:
-    lines = [Line(one.series[name], one.colour, one.marks) for one in sections if name in one.series]
+    lines = [
+        Line(one.series[name], one.colour, one.marks, breaks=one.other_evaluations if name == "eval_loss" else ())
+        for one in sections
+        if name in one.series
+    ]
     size = charts.NARROW if number else charts.WIDE
     title = TITLES.get(name) or name.replace("eval_loss/", "Evaluation loss: ", 1)
     label = name if name in TITLES else f"chart{number}"

@@ -71,6 +71,8 @@ class SourceStream:
     """None: without end."""
     later_weights: LaterWeights = ()
     may_repeat: bool = True
+    path: str = ""
+    """The real one, where the source has no name but the way in which that was typed."""
 
     def for_epochs(self, epochs: float | None) -> "SourceStream":
         return replace(self, passes=epochs if self.may_repeat else min(1.0, epochs or 1.0))

@@ -1,6 +1,7 @@
 """Telling files of token ids from files of records. Every dry run imports this, so it loads no array library."""
 
 import os
+import re
 import struct
 
 from launcher.config.dataset import DataSource
@@ -13,6 +14,7 @@ from launcher.errors import InputError
 
 TOKEN_ENDINGS = (".bin", ".npy")
 """Files of the other ARRAY_ENDINGS are taken for tokens only if token_dtype says so."""
+MASK_NAME = re.compile(r"(?<![a-z])(masks?|labels?)(?![a-z])", re.IGNORECASE)
 NPY_SIGNATURE = b"\x93NUMPY"
 LLMC_TYPES = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
 """The version, and the ids' type, by a file's first bytes."""
@@ -54,6 +56,7 @@ def take_token_files(listing: Listing, source: DataSource) -> bool:
     if records := list(filter(has_data_name, others)):
         problem = f"{source.path} ({source.where}) has both token files and records: {some_of([files[0], *records])}."
         raise InputError(problem, "Make a source of each kind.")
+    _check_are_alike(files)
     options = source.options
     if options.transforms or options.do_compact or options.oversize_rule != "segment" or source.num_samples:
         problem = f"{source.path} ({source.where}) holds token ids, which have no records to transform, cut or choose."
@@ -63,6 +66,18 @@ def take_token_files(listing: Listing, source: DataSource) -> bool:
     listing.left_out |= dict.fromkeys(others, Reason.OTHER_KIND)
     listing.files = files
     return True
+
+
+def _check_are_alike(files: list[str]) -> None:
+    """With no header, any file would pass for ids."""
+    bare = [path for path in files if path.endswith(".bin") and not index_beside(path)]
+    if bare and any(map(index_beside, files)):
+        hint = "Was its preparation cut short? Make it again, or name the others by a glob."
+        raise InputError(f"{bare[0]} has no .idx beside it, as the source's other files have.", hint)
+    masks = [path for path in files if MASK_NAME.search(os.path.basename(path))]
+    if 0 < len(masks) < len(files):
+        hint = "Every token of a token file is a target. To train so, name the files of ids by a glob."
+        raise InputError(f"{masks[0]} is named like a mask or labels, and not like token ids.", hint)
 
 
 def _size(path: str) -> int:

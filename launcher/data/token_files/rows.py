@@ -169,9 +169,9 @@ def _check_width(file: TokenFile, ids: Ids) -> None:
     """Wider ids that are read as narrower ones are all within the vocabulary, with zeros between them."""
     for size in (8, 4, 2):
         parts = size // file.dtype.itemsize
-        if parts < 2 or file.count % parts or len(ids) < IDS_TO_TELL_WIDTH:
+        if parts < 2 or len(ids) < IDS_TO_TELL_WIDTH:
             continue
-        wide = ids.reshape(-1, parts)
+        wide = ids[: len(ids) // parts * parts].reshape(-1, parts)
         lower, upper = wide[:, : parts // 2], wide[:, parts // 2 :]
         if lower.any() and not upper.any():
             name = {8: "int64", 4: "uint32", 2: "uint16"}[size]

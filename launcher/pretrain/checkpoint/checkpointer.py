@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -165,6 +166,9 @@ class Checkpointer:
     def _tidy_and_count_saves(self) -> int:
         check_inherited_claim()
         checkpoints.remove_unfinished(self.folder)
+        base = self.manifest.base.name if self.manifest.base else ""
+        if os.path.isabs(base) and (checkpoint := checkpoints.read_checkpoint(Path(base))):
+            checkpoint.note_adapter(self.folder.absolute())
         own = self.start.checkpoint if self.start.is_own else None
         if own and not restore_side_files(own):
             restore_side_files(own, made_again=self.hf_files())

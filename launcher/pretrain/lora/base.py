@@ -18,6 +18,7 @@ from launcher.pretrain.model.tying import untie_as_stored
 from launcher.pretrain.model.weights import matching_tensors, open_weights, shapes_of
 from launcher.runs.checkpoints import Checkpoint, read_checkpoint
 from launcher.runs.manifest import BaseWeights
+from launcher.runs.resume import base_is_gone, way_to_base
 from launcher.storage import digest
 
 
@@ -57,14 +58,11 @@ def open_base_of(
     trained_on = checkpoint.manifest.base
     assert trained_on
     name = moved_to or trained_on.name
-    hint = (
-        f"Put the first weights back at {trained_on.name}; "
-        f"or name their new place: --pretrained_model PATH --resume {checkpoint.path}."
-    )
     if name and not (os.path.exists(name) or is_hub_name(name)):
-        raise InputError(f"{checkpoint.path} is an adapter of {name}, which is gone.", hint)
+        raise base_is_gone(checkpoint, name)
     weights = open_base(name, model, strict=bool(checkpoint.manifest.settings["strict_state_dict"]))
     base = identify(name, weights, context)
     if base.checksum != trained_on.checksum:
-        raise InputError(f"{checkpoint.path} is an adapter for another base: {name} has other weights.", hint)
+        problem = f"{checkpoint.path} is an adapter for another base: {name} has other weights."
+        raise InputError(problem, way_to_base(checkpoint))
     return weights, base

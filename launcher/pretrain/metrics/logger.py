@@ -133,7 +133,7 @@ class MetricsLogger:
         if self.context.on_gpu and state.step == self.first_step + STEPS_TO_PEAK_MEMORY:
             self._log_gpu_memory()
 
-    def log_evaluation(self, step: int, totals: Totals, seconds: float) -> None:
+    def log_evaluation(self, step: int, totals: Totals, seconds: float, data: str) -> None:
         if not self.context.is_main:
             return
         line = EvalMetrics(
@@ -146,9 +146,10 @@ class MetricsLogger:
         self._write(self._metrics_log, line.to_line())
         if self._tensorboard:
             self._tensorboard.write_evaluation(line, totals.loss_by_task)
-        self.log_event(Evaluated(step=step, seconds=seconds))
+        self.log_event(Evaluated(step=step, seconds=seconds, data=data))
         by_task = ", ".join(f"{task} {loss:.4f}" for task, loss in totals.loss_by_task.items())
-        summary = f"Evaluation at step {step}: loss {totals.loss:.4f}, perplexity {totals.perplexity:,.2f}"
+        perplexity = format(totals.perplexity, ",.2f" if totals.perplexity < 1e9 else ".2e")
+        summary = f"Evaluation at step {step}: loss {totals.loss:.4f}, perplexity {perplexity}"
         logger.info(f"{summary} ({by_task})" if len(totals.tasks) > 1 else summary)
 
     def log_parameters(self, step: int) -> None:

@@ -19,6 +19,7 @@ class SourceCounter:
         last_row = state.rows if mixture.length is None else min(state.rows, mixture.length - 1)
         tokens = itertools.chain(state.source_tokens, itertools.repeat(0))
         figures = zip(mixture.streams, tokens, mixture.counts(state.rows), mixture.shares_at(last_row), strict=False)
+        begun = dict(state.phases_begun)
         return SourcesReport(
             step=state.step,
             sources=[
@@ -26,7 +27,10 @@ class SourceCounter:
                 for stream, count, rows, share in figures
             ],
             mixtures=[
-                MixtureChange(step=phase.step, shares=dict(zip(mixture.tasks, phase.shares, strict=True)))
+                MixtureChange(
+                    step=begun.get(phase.first_row, phase.step),
+                    shares=dict(zip(mixture.tasks, phase.shares, strict=True)),
+                )
                 for phase in mixture.phases
             ],
         )
