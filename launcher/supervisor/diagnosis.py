@@ -14,6 +14,8 @@ RECURRING = r"(?m)(ModuleNotFound|Import|Syntax|Indentation)Error|^usage: |can't
 # The files in which a rank stands while it waits for another.
 WAITING = r"torch/distributed/|torch/autograd/|torch/cuda/|launcher/progress\.py|pretrain/distributed/context\.py"
 TRACEBACK = "Traceback (most recent call last)"
+# What a destructor raises as Python exits. It comes last, but has ended nothing.
+IGNORED_ERROR = rf"(?m)^Exception ignored (in|while).*\n{re.escape(TRACEBACK)}:\n( .*\n)*.*\n?"
 NCCL_LOG = r"NCCL (WARN|INFO)|ProcessGroupNCCL\.cpp:\d+\]"
 NCCL_LAST_ERROR = "Last error:"
 QUOTED_CHARS = 300
@@ -36,7 +38,7 @@ def read_failure(tail: str, status: int | None, trained: bool) -> Diagnosis:
     `tail` is the end of its stderr. `status` is negative for a signal, and None if it is not known. `trained` is
     whether it made a step in this attempt.
     """
-    tail = re.sub(r"(?m)^\[rank\d+\]: ?", "", tail)
+    tail = re.sub(IGNORED_ERROR, "", re.sub(r"(?m)^\[rank\d+\]: ?", "", tail))
     if TRACEBACK in tail:
         return _read_traceback(_lines_of(tail[tail.rindex(TRACEBACK) :]), trained)
     lines = _lines_of(tail)

@@ -6,6 +6,13 @@ from launcher.schedulers.slurm import Slurm
 from launcher.supervisor.diagnosis import RankStack, blame, blame_hang, read_failure
 from launcher.supervisor.hooks import JobEnd
 
+IGNORED_AT_EXIT = """
+Exception ignored in: <finalize object at 0x7f6e06312e00; dead>
+Traceback (most recent call last):
+  File "weakref.py", line 590, in __call__
+TypeError: 'NoneType' object is not callable
+"""
+
 
 def traceback(error):
     lines = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    g()", "    ^^^", error]
@@ -28,6 +35,7 @@ def traceback(error):
         (traceback("DistNetworkError: failed to listen. name: EADDRINUSE"), 1, False, "port", True),
         (traceback("torch.distributed.DistBackendError: NCCL error in: x.cpp"), 1, True, "network", True),
         ("Watchdog caught collective operation timeout\n" + "frame #1\n" * 9, -6, True, "network", True),
+        (traceback("DistNetworkError: EADDRINUSE") + IGNORED_AT_EXIT, 1, False, "port", True),
         (traceback("ValueError: Loss is NaN"), 1, True, "non_finite", False),
         (traceback("ValueError: bad"), 1, True, "exception", True),
         (traceback("ValueError: bad") + "\ng1:7:7 [0] NCCL WARN Accept failed", 1, True, "exception", True),
