@@ -138,9 +138,8 @@ def _numbers_in(history: DataHistory, streams: list[SourceStream], step: int) ->
             if place not in numbers and (number := next(fitting, None)) is not None:
                 numbers[place] = number
                 del free[number]
-    for stream, known in itertools.product(streams, free.values()):
-        is_new = streams.index(stream) not in numbers
-        if stream.rows.name == known.name or (is_new and stream.path and stream.path == known.path):
+    for (place, stream), known in itertools.product(enumerate(streams), free.values()):
+        if stream.rows.name == known.name or (place not in numbers and stream.path and stream.path == known.path):
             what = f"{known.name} has other content ({known.tokens:,} tokens then, {stream.rows.tokens:,} now)"
             raise data_has_changed(step, what, AS_A_NEW_SOURCE if numbers else "")
     if not numbers:

@@ -70,17 +70,20 @@ class Sender:
             connection.send_settings(settings)
             self._settings = settings
         points = points_that_hold(self.paths.metrics, self.state.offset)
-        while batch := list(itertools.islice(points, POINTS_PER_BATCH)):
-            lowest = min(point.step for point in batch)
-            if self.state.offset and (lowest < self.state.step or _repeats(batch[0], self.state.step)):
-                if connection.can_forget:
-                    self._close()
-                    self._catch_up()
-                    return
-                earlier = points_that_hold(self.paths.metrics, end=self.state.offset)
-                self._sent_before |= {_content(point) for point in earlier if point.step >= lowest}
+        batch = list(itertools.islice(points, POINTS_PER_BATCH))
+        # Within these lines, what was undone is left out already. Only their start can undo what has been sent.
+        first = next((point for point in batch if point.step), None)
+        if first and self.state.offset and _goes_back(first, self.state.step):
+            if connection.can_forget:
+                self._close()
+                self._catch_up()
+                return
+            earlier = points_that_hold(self.paths.metrics, end=self.state.offset)
+            self._sent_before |= {_content(point) for point in earlier if point.step >= first.step}
+        while batch:
             connection.send(list(self._unsent(batch)))
-            self._note(offset=batch[-1].end, step=batch[-1].step)
+            self._note(offset=batch[-1].end, step=batch[-1].step or self.state.step)
+            batch = list(itertools.islice(points, POINTS_PER_BATCH))
 
     def _unsent(self, points: list[Point]) -> Iterator[Point]:
         """A restart makes some steps again, often to the same bits. The tracker has those already."""
@@ -120,8 +123,9 @@ def _destination(tracker: str) -> dict[str, str]:
     return {name: without_logins(os.environ[name]) for name in DESTINATIONS[tracker] if name in os.environ}
 
 
-def _repeats(point: Point, last_step: int) -> bool:
-    return point.step == last_step and "loss" in point.fields
+def _goes_back(point: Point, last_step: int) -> bool:
+    is_step_again = point.step == last_step and "loss" in point.fields and not point.is_reported
+    return point.step < last_step or is_step_again
 
 
 def _content(point: Point) -> str:

@@ -146,6 +146,12 @@ def test_offline_wandb_has_one_folder_that_holds_exactly_the_steps_that_hold():
     assert ("lr", "0.003") in {(item.key, item.value_json) for record in records for item in record.config.update}
 
 
+def test_a_script_that_counts_its_steps_anew_in_each_epoch_has_all_of_them_sent():
+    run = logged_run([{"step": 1 + line % 400, "time": 1, "attempt": 1, "loss": line} for line in range(1200)])
+    assert Sender(run, "wandb").catch_up(closes=True)
+    assert [row["loss"] for row in offline_rows(offline_folder())] == list(range(1200))
+
+
 def test_online_wandb_goes_on_from_what_the_server_has(monkeypatch):
     with WandbServer() as server:
         monkeypatch.setenv("WANDB_MODE", "online")
