@@ -13,7 +13,7 @@ from launcher.retry import ANSWERS, retrying
 from launcher.runs.checkpoints import Checkpoint, read_checkpoint, step_folders, was_checkpoint
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.job_files import NAME_OF_CONFIG, NAME_OF_JOB, is_sound_config, is_sound_script, read_whole
-from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, ExportMark, FileChecksums
+from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, SCORE_NAME, ExportMark, FileChecksums, Score
 from launcher.runs.metrics import Committed, Saved, read_trainer_events
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import RunRecord, is_altered
@@ -28,6 +28,7 @@ OF_GONE = "A resume goes on from the one before, if there is one."
 OF_PINNED = "A rollback goes back to an earlier one, if there is one."
 OF_BASE = "Put it back, or start a run with --pretrained_model NEW_PLACE --resume CHECKPOINT."
 OF_SIDE_FILE = "A resume needs none of it, and writes it again."
+OF_SCORE = "The checkpoint is ranked by its evaluation in metrics.jsonl. Its tensors are not affected."
 OF_FINAL = "Unless you have edited it, remove final/ and resume: that exports it again."
 OF_CACHE = "The run's next start makes it again; to be sure of that, remove it."
 OF_COPY = "If it is the latest launch's, copy run.json over it; otherwise remove it."
@@ -178,6 +179,9 @@ def _checkpoint_damage(folder: Path, readable: list[Checkpoint]) -> Iterator[Dam
     readable.append(checkpoint)
     yield from _file_damage(folder, checkpoint.tensor_files, OF_TENSORS)
     yield from _file_damage(folder, checkpoint.side_files, OF_SIDE_FILE)
+    score = folder / SCORE_NAME
+    if _exists(score):
+        yield from _unless(lambda: Score.read(score) is not None, score, OF_SCORE)
 
 
 def _export_damage(folder: Path, unchecked: list[str]) -> Iterator[Damage]:

@@ -16,8 +16,9 @@ from launcher.pretrain.checkpoint.save import CheckpointWriter
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.runs.append_log import AppendLog
 from launcher.runs.checkpoints import list_checkpoints, remove_unfinished
-from launcher.runs.manifest import CheckpointManifest, TrainState
+from launcher.runs.manifest import CheckpointManifest, Score, TrainState
 from launcher.runs.resume import committed, count_saves
+from launcher.runs.retention import Retention
 from tests.support.faults import failing
 from tests.support.training import paths
 
@@ -52,7 +53,7 @@ class Run:
             CONTEXT,
             paths().checkpoints,
             lambda: {"config.json": b"{}"},
-            self.keep,
+            Retention(latest=self.keep, best=1),
             on_commit=lambda manifest: log.write(committed(manifest).to_line()),
         )
 
@@ -61,7 +62,9 @@ class Run:
         self.sequence += 1
         state = TrainState(step=self.step)
         manifest = CheckpointManifest(**LAUNCH, step=self.step, sequence=self.sequence, state=state, sound=sound)
-        self.writer.write(by_checkpoint_key({"w": torch.full([3], float(self.step))}), manifest, in_background=False)
+        tensors = by_checkpoint_key({"w": torch.full([3], float(self.step))})
+        # The latest is always the best, so that the scores keep no other.
+        self.writer.write(tensors, manifest, Score(eval_loss=1 / self.step, data="held out"), in_background=False)
         self.saved.append((self.step, sound))
 
     def due_to_stay(self):

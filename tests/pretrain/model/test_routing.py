@@ -123,7 +123,8 @@ def train_and_show_shards(args):
 def test_ranks_hold_equal_shares_of_the_experts_and_train_as_one_does(ranks, flags):
     save_mixture()
     shared = BASE | {"global_batch_size": 8, "train_iters": 4, "lr": 1e-3}
-    train("one", **shared | flags | {"batch_size": 8})
+    alone = {"batch_size": 8, "cp_size": 1}
+    train("one", **shared | flags | alone)
     train_on_ranks(ranks, "run", worker=train_and_show_shards, **shared | flags)
     assert all(f"shares {{{1 / ranks}}}" in output_of(rank) for rank in range(ranks))
     for key in ("loss", "aux_loss", "expert_load", "grad_norm"):
@@ -132,7 +133,7 @@ def test_ranks_hold_equal_shares_of_the_experts_and_train_as_one_does(ranks, fla
     assert_same_tensors(paths().final, export())
     # Each goes on in the other's layout.
     longer = shared | flags | {"train_iters": 6}
-    assert train(**longer | {"batch_size": 8}) == pytest.approx(train_on_ranks(ranks, "one", **longer), rel=1e-3)
+    assert train(**longer | alone) == pytest.approx(train_on_ranks(ranks, "one", **longer), rel=1e-3)
 
 
 @pytest.mark.slow
