@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, PreTrainedModel
 
 from launcher.pretrain.distributed.context_parallel import to_own_heads, to_own_tokens
+from launcher.pretrain.model import native
 from launcher.pretrain.model.attention_cpu import cpu_attention
 from launcher.pretrain.model.attention_gpu import flash_attention, full_row_attention, softcap_attention
 from launcher.pretrain.model.attention_plain import attention_by_document
@@ -26,6 +27,8 @@ class AttentionKernels:
     """The fast kernels that may be used. With none, attention is plain."""
 
     cpu: bool = False
+    native: bool = False
+    """With `cpu`: our own kernel, where it suits the heads."""
     flash: bool = False
     full_rows: bool = False
 
@@ -107,7 +110,9 @@ def varlen_attention(
     elif kernels.flash and suits_gpu and softcap and not dropout and torch.compiler.is_compiling():
         output = softcap_attention(query, key, value, bounds, scale=scale, window=window, softcap=softcap)
     elif kernels.cpu and is_plain:
-        output = cpu_attention(query, _repeat_kv(key, heads), _repeat_kv(value, heads), documents.cu_seqlens, scale)[0]
+        key, value = _repeat_kv(key, heads), _repeat_kv(value, heads)
+        is_native = kernels.native and native.suits_attention(query)
+        output = cpu_attention(query, key, value, documents.cu_seqlens, scale, is_native)[0]
     else:
         key, value = _repeat_kv(key, heads), _repeat_kv(value, heads)
         output = attention_by_document(

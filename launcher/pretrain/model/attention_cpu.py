@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.pretrain.model import native
 from launcher.pretrain.model.attention_plain import batches_of_equal_length, concatenate
 
 # The CPU kernel's backward pass skips what is masked only 512 keys at a time. In a short document, narrower bands
@@ -13,10 +14,14 @@ KEY_BAND = 128
 LONGEST_BANDED_DOCUMENT = 1024
 
 
-# SDPA's CPU kernel as one operator, so that the loop over documents does not break a compiled block in two.
+# Our kernel or SDPA's, as one operator, so that the loop over documents does not break a compiled block in two.
 @torch.library.custom_op("fmlaunch::attention", mutates_args=())
-def cpu_attention(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def cpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, scale: float, is_native: bool
+) -> tuple[Tensor, Tensor]:
     """The output, and for the backward pass the scores' logsumexp, (tokens, heads)."""
+    if is_native:
+        return native.attention(query, key, value, cu_seqlens, scale)
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     outputs, logsumexps = [], []
     for q, k, v in batches_of_equal_length(cu_seqlens, query, key, value):
@@ -36,7 +41,10 @@ def _cpu_attention_backward(
     logsumexp: Tensor,
     cu_seqlens: Tensor,
     scale: float,
+    is_native: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if is_native:
+        return native.attention_backward(grad_output, query, key, value, output, logsumexp, cu_seqlens, scale)
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     grad_query = query.new_zeros(query.shape)
     grad_key = key.new_empty(key.shape)
@@ -68,15 +76,17 @@ def _cpu_attention_backward(
     return grad_query, grad_key, grad_value
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor, float], output: tuple[Tensor, ...]) -> None:
-    query, key, value, cu_seqlens, scale = inputs
+def _setup_context(
+    ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor, float, bool], output: tuple[Tensor, ...]
+) -> None:
+    query, key, value, cu_seqlens, scale, is_native = inputs
     ctx.save_for_backward(query, key, value, *output, cu_seqlens)
-    ctx.scale = scale
+    ctx.options = scale, is_native
 
 
 def _backward(ctx: Any, grad_output: Tensor, _grad_logsumexp: Tensor) -> tuple[Tensor | None, ...]:
-    grad_query, grad_key, grad_value = _cpu_attention_backward(grad_output, *ctx.saved_tensors, ctx.scale)
-    return grad_query, grad_key, grad_value, None, None
+    grad_query, grad_key, grad_value = _cpu_attention_backward(grad_output, *ctx.saved_tensors, *ctx.options)
+    return grad_query, grad_key, grad_value, None, None, None
 
 
 cpu_attention.register_autograd(_backward, setup_context=_setup_context)

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedConfig
 
 from launcher.pretrain.distributed.collectives import all_rows, with_summed_grad
+from launcher.pretrain.model.native import softmax_in_place
 from launcher.pretrain.model.onednn import onednn_linear, onednn_weight_grad
 
 ChunkKernel = Callable[[Tensor, Tensor, float | None, int], tuple[Tensor, Tensor]]
@@ -33,6 +34,8 @@ class LossKernels:
     chunk_tokens: int
     onednn: bool = False
     compiled: bool = False
+    native: bool = False
+    """Our own softmax, for fp32 on a CPU."""
     pads_vocabulary: bool = False
     sums_in_product: bool = False
     """A product of 16-bit matrices adds to the fp32 gradient itself. Only CUDA has such a kernel."""
@@ -92,14 +95,18 @@ def chunked_cross_entropy(
     if share:
         hidden = with_summed_grad(hidden, share.group)
         kernel = functools.partial(_shared_losses_and_grads, share)
-    else:  # Compiling a second kernel would take longer than most evaluations.
-        kernel = _compiled_losses_and_grads if kernels.compiled and needs_grad else losses_and_grads
+    elif kernels.compiled and needs_grad:  # Compiling a second kernel would take longer than most evaluations.
+        kernel = _compiled_losses_and_grads
+    else:
+        kernel = functools.partial(losses_and_grads, is_native=kernels.native)
     arguments = hidden, weight, targets, head.softcap, kernel, kernels, timing if needs_grad else contextlib.nullcontext
     total, losses = _ChunkedCrossEntropy.apply(*arguments, needs_grad)  # type: ignore[no-untyped-call]
     return total, losses
 
 
-def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None, vocabulary: int) -> tuple[Tensor, Tensor]:
+def losses_and_grads(
+    logits: Tensor, targets: Tensor, softcap: float | None, vocabulary: int, is_native: bool = False
+) -> tuple[Tensor, Tensor]:
     """A ChunkKernel that spares memory: in fp32 the gradient overwrites `logits`."""
     dtype = logits.dtype
     targets = targets.unsqueeze(1)  # (tokens, 1)
@@ -108,13 +115,18 @@ def losses_and_grads(logits: Tensor, targets: Tensor, softcap: float | None, voc
         tanh = torch.tanh(logits.float() / softcap)
         logits = tanh * softcap
     logits[:, vocabulary:] = -torch.inf
-    below_best = logits.amax(1, keepdim=True).float() - logits.gather(1, targets).float()  # (tokens, 1)
-    if logits.dtype == torch.float32:
-        probs = torch.softmax(logits, 1, out=logits)  # (tokens, vocab)
+    target_logits = logits.gather(1, targets).float()  # (tokens, 1), as are `best` and its loss.
+    if is_native:
+        probs, (best, loss_of_best) = logits, softmax_in_place(logits)
     else:
-        probs = torch.softmax(logits, 1, dtype=torch.float32)
+        best = logits.amax(1, keepdim=True).float()
+        if logits.dtype == torch.float32:
+            probs = torch.softmax(logits, 1, out=logits)  # (tokens, vocab)
+        else:
+            probs = torch.softmax(logits, 1, dtype=torch.float32)
+        loss_of_best = -probs.amax(1, keepdim=True).log()
     # By way of the likeliest token, since the target's own probability may round to zero.
-    losses = below_best - probs.amax(1, keepdim=True).log()  # (tokens, 1)
+    losses = best - target_logits + loss_of_best  # (tokens, 1)
     # The gradient is each probability, less 1 at the target.
     grad_logits = probs.scatter_(1, targets, torch.expm1(-losses))
     if tanh is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.data.sampling.mixture import Mixture
 from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.distributed.parallel_model import ParallelModel
+from launcher.pretrain.model import native
 from launcher.pretrain.model.attention import set_attention
 from launcher.pretrain.model.blocks import apply_activation_checkpointing
 from launcher.pretrain.model.loss import LossKernels
@@ -84,8 +85,13 @@ def apply_choices(
     if choices.compile and job.parallel.compile == "auto" and traits.isolation is not Isolation.VARLEN:
         logger.info("compile auto: off after all, since this model cannot use our attention")
         choices = choices.changed(compile=False)
+    suits_native = (
+        not context.on_gpu and chooser.precision == "fp32" and all(context.all_gather(native.suits_processor()))
+    )
     if choices.compile:
         fixed = replace(collator, fixed_rows=chooser.layout.batch_size)
+        if suits_native:
+            fixed = replace(fixed, kernels=kernels.with_native_attention(attention, traits.attention_calls, context))
         batch = fixed.collate(rows.first_rows(chooser.layout.batch_size))
         is_coarse = job.parallel.float8 or has_experts(model.hf_model.config)
         if compile_if_sound(model, fixed, batch, COARSE_TOLERANCE if is_coarse else TOLERANCES[dtype]):
@@ -99,6 +105,7 @@ def apply_choices(
         choices.loss_chunk,
         onednn=choices.matmul_library == "onednn",
         compiled=choices.compile and context.on_gpu,
+        native=choices.compile and suits_native,
         pads_vocabulary=context.on_gpu,
         sums_in_product=context.on_gpu and chooser.precision != "fp32",
     )

@@ -45,11 +45,7 @@ def sound_attention(
 ) -> AttentionKernels:
     """Every rank calls this, as it does the other functions here."""
 
-    def holds(name: str, kernels: AttentionKernels) -> bool:
-        trials = (functools.partial(_attention_differs, call, kernels, context.device) for call in calls)
-        problems = (problem_of(trial, TOLERANCES[call.dtype]) for trial, call in zip(trials, calls, strict=True))
-        return is_sound(name, next(filter(None, problems), None), context)
-
+    holds = functools.partial(_attention_holds, calls, context)
     if not context.on_gpu:
         return AttentionKernels(cpu=holds("the CPU's attention kernel", AttentionKernels(cpu=True)))
     has_flash = torch.cuda.get_device_capability() >= OLDEST_FLASH_GPU
@@ -67,6 +63,21 @@ def sound_attention(
         flash=holds("the flash attention kernel", AttentionKernels(flash=True)),
         full_rows=holds("SDPA's kernel for full rows", AttentionKernels(full_rows=True)),
     )
+
+
+def with_native_attention(
+    kernels: AttentionKernels, calls: tuple[AttentionCall, ...], context: DistributedContext
+) -> AttentionKernels:
+    wanted = replace(kernels, native=True)
+    return wanted if _attention_holds(calls, context, "our attention kernel in C++", wanted) else kernels
+
+
+def _attention_holds(
+    calls: tuple[AttentionCall, ...], context: DistributedContext, name: str, kernels: AttentionKernels
+) -> bool:
+    trials = (functools.partial(_attention_differs, call, kernels, context.device) for call in calls)
+    problems = (problem_of(trial, TOLERANCES[call.dtype]) for trial, call in zip(trials, calls, strict=True))
+    return is_sound(name, next(filter(None, problems), None), context)
 
 
 def _has_flash_3() -> bool:

@@ -1,10 +1,12 @@
 """A fast path that is wrong, or fails, gives way to its plain twin."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from launcher.pretrain.model import attention, float8, loss, onednn
+from launcher.pretrain.model import attention, float8, loss, native, onednn
 from launcher.pretrain.optim import adamw, one_pass
 from launcher.pretrain.speed import choosing, compiling, kernels
 from tests.pretrain.helpers import stop_after
@@ -76,6 +78,33 @@ def test_a_wrong_gradient_of_the_head_is_noticed(monkeypatch, capfd):
     monkeypatch.setattr(loss, "onednn_weight_grad", spoiled(loss.onednn_weight_grad, FAULTS["forwards"]))
     assert train(matmul_library="onednn") == pytest.approx(expected, abs=1e-4)
     assert "the loss's fast kernel differs" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(not native.suits_processor(), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("owner", "name", "path"),
+    [
+        (native, "attention", "our attention kernel in C++"),
+        (native, "attention_backward", "our attention kernel in C++"),
+        (loss, "softmax_in_place", "the loss's fast kernel"),
+    ],
+    ids=["attention", "its gradient", "softmax"],
+)
+def test_a_compiled_run_takes_the_kernels_in_cpp_unless_they_are_spoiled(owner, name, path, monkeypatch, capfd):
+    monkeypatch.setattr(compiling, "compiled", lambda forward: forward)
+    flags = {"train_iters": 3, "save": False, "model": {"dim_head": 16}}
+    expected = train("plain", **flags)
+    run = trainer("sound", **flags, compile=True)
+    watched = Mock(wraps=getattr(owner, name))
+    monkeypatch.setattr(owner, name, watched)
+    run.train()
+    assert watched.call_count >= 3
+    assert losses("sound") == pytest.approx(expected, abs=1e-5)
+    assert "plain code" not in capfd.readouterr().err
+
+    monkeypatch.setattr(owner, name, spoiled(watched, FAULTS["forwards"]))
+    assert train(**flags, compile=True) == pytest.approx(expected, abs=1e-5)
+    assert f"warning: {path} differs" in capfd.readouterr().err
 
 
 @pytest.mark.slow
