@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow test-models test-lora-models test-split-models test-schedulers test-wheel lint bench gpu-report docs
+.PHONY: install demo test test-slow test-models test-lora-models test-split-models test-estimates test-schedulers test-wheel lint bench gpu-report docs
 
 install: $(INSTALLED)
 
@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 
 # Three workers keep two cores busy, since the tests of schedulers mostly wait.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not schedulers and not slow and not models and not lora_models and not split_models'
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not schedulers and not slow and not models and not lora_models and not split_models and not estimates'
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
@@ -30,6 +30,9 @@ test-lora-models: $(INSTALLED)
 
 test-split-models: $(INSTALLED)
 	$(BIN)/pytest -m split_models
+
+test-estimates: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 -m estimates -rP
 
 # Needs root. The first time, it downloads Grid Engine with apt-get and Kubernetes with micromamba, into .venv.
 test-schedulers: $(INSTALLED)

@@ -56,35 +56,40 @@ REAL = [
     ("mixtral", 1, "fp32", 4, 512, False, {"lora_r": 8}),
 ]
 FAKE = [
-    ("8b", 1, "bf16", 1, 4096, True, {"lora_r": 16}),
-    ("8b", 1, "bf16", 2, 2048, "auto", {"lora_r": 64, "memory_gib": 79, "grad_accum": 2}),
-    ("8b", 8, "bf16", 1, 2048, False, {"lora_r": 16, "lora_layer": "all,embedding,head"}),
-    ("70b", 8, "bf16", 1, 4096, True, {"lora_r": 16, "tp_size": 2}),
     ("8b", 8, "bf16", 1, 4096, True, {}),
     ("8b", 8, "bf16", 1, 2048, True, {"optimizer": "muon"}),
     ("8b", 8, "bf16", 1, 8192, False, {}),
     ("8b", 1024, "bf16", 2, 4096, True, {"replicas": 16}),
     ("8b", 16, "bf16", 4, 4096, False, {"tp_size": 4}),
-    ("2.4b", 1, "bf16", 2, 2048, True, {"grad_accum": 2}),
     ("2.4b", 1, "bf16", 2, 2048, "auto", {"memory_gib": 79}),
-    ("2.4b", 1, "bf16", 8, 4096, "auto", {"memory_gib": 79, "grad_accum": 2}),
-    ("8b", 16, "bf16", 1, 4096, "auto", {"memory_gib": 79, "grad_accum": 2}),
-    ("70b", 8, "bf16", 1, 1024, False, {}),
-    ("70b", 1024, "bf16", 2, 8192, True, {"tp_size": 8}),
-    ("8b-512k", 64, "bf16", 1, 524288, True, {"cp_size": 16}),
     ("8b", 64, "bf16", 1, 65536, False, {"cp_size": 4, "tp_size": 4}),
     ("a3b", 4, "bf16", 1, 4096, True, {}),
     ("a3b", 4, "bf16", 1, 4096, "auto", {"ep_size": 2, "memory_gib": 79, "grad_accum": 2}),
     ("a3b", 64, "bf16", 2, 8192, False, {"ep_size": 64, "tp_size": 2, "cp_size": 2}),
     ("a3b", 256, "bf16", 4, 8192, True, {"ep_size": 8}),
     ("a3b", 8, "bf16", 1, 4096, False, {"ep_size": 8, "lora_r": 16}),
+]
+# These take 20 s or more each, and so are left to `make test-estimates`.
+LARGEST = [
+    ("8b", 1, "bf16", 1, 4096, True, {"lora_r": 16}),
+    ("8b", 1, "bf16", 2, 2048, "auto", {"lora_r": 64, "memory_gib": 79, "grad_accum": 2}),
+    ("8b", 8, "bf16", 1, 2048, False, {"lora_r": 16, "lora_layer": "all,embedding,head"}),
+    ("70b", 8, "bf16", 1, 4096, True, {"lora_r": 16, "tp_size": 2}),
+    ("2.4b", 1, "bf16", 2, 2048, True, {"grad_accum": 2}),
+    ("2.4b", 1, "bf16", 8, 4096, "auto", {"memory_gib": 79, "grad_accum": 2}),
+    ("8b", 16, "bf16", 1, 4096, "auto", {"memory_gib": 79, "grad_accum": 2}),
+    ("70b", 8, "bf16", 1, 1024, False, {}),
+    ("70b", 1024, "bf16", 2, 8192, True, {"tp_size": 8}),
+    ("8b-512k", 64, "bf16", 1, 524288, True, {"cp_size": 16}),
     ("30b-a3b", 16, "bf16", 1, 4096, True, {"ep_size": 8}),
 ]
 
 
-@pytest.mark.slow
 @on_ranks
-@pytest.mark.parametrize("case", REAL + FAKE, ids=str)
+@pytest.mark.estimates
+@pytest.mark.parametrize(
+    "case", [*(pytest.param(one, marks=pytest.mark.slow) for one in REAL + FAKE), *LARGEST], ids=str
+)
 def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(case):
     name, ranks, precision, rows, length, recomputation, more_settings = case
     config = write("model.json", MODELS[name]) if name in MODELS else ROOT / "model_configs" / f"{name}.json"
@@ -97,6 +102,8 @@ def test_the_estimate_is_within_a_tenth_of_the_trainers_tracked_peak(case):
         **more_settings,
     }
     memory_gib = settings.pop("memory_gib", 0)
-    [(tracked, estimated)] = call_on_ranks(1, tracked_and_estimated_bytes, ranks, case in FAKE, settings, memory_gib)
+    [(tracked, estimated)] = call_on_ranks(
+        1, tracked_and_estimated_bytes, ranks, case not in REAL, settings, memory_gib
+    )
     print(f"tracked {tracked / 2**30:.3f} GiB, estimated {estimated / tracked:.1%} of that")
     assert estimated == pytest.approx(tracked, rel=0.1)
