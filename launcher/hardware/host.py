@@ -1,13 +1,23 @@
-"""The cores and memory that this process may really use, which in a job are not the machine's."""
+"""This host's processor, and the cores and memory that this process may use, which in a job are not the machine's."""
 
 import contextlib
 import math
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+
+
+def describe_processor(*fields: str) -> str:
+    """The architecture, and the values of those lines of /proc/cpuinfo that begin with one of `fields`."""
+    words = [platform.machine()]
+    with contextlib.suppress(OSError):
+        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        words += [line.partition(": ")[2] for line in first_core if line.startswith(fields)]
+    return " ".join(words)
 
 
 def usable_threads() -> int:

@@ -14,11 +14,13 @@ from launcher import console, progress, retry
 from launcher.config.job import COMPILER_CACHE
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import InputError, LaunchError
+from launcher.hardware.host import describe_processor
 from launcher.process import die_with_parent
 from launcher.runs.events import Diagnosis
 from launcher.runs.faults import FAULT_VARIABLE
 from launcher.runs.paths import RunPaths
 from launcher.runs.weather import Weather
+from launcher.storage import digest
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +105,10 @@ def _allow_many_sockets() -> None:
 
 
 def _set_up_compiler(cache_dir: str) -> None:
+    # torch's cache does not tell processors apart. A graph that was compiled for AVX-512 gives wrong numbers with
+    # AVX2, and a library that was built for one processor may crash on another.
+    processor = digest([describe_processor("flags", "Features"), os.environ.get("ATEN_CPU_CAPABILITY")], 8)
+    os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", "") + processor
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if local_ranks > 1:  # Each would start a worker for every core.
         threads = max(1, min(MOST_COMPILE_THREADS, len(os.sched_getaffinity(0)) // local_ranks))
@@ -110,7 +116,9 @@ def _set_up_compiler(cache_dir: str) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > local_ranks:
         return  # torch's own folder is the node's. On NFS, nodes that compile at once crash with stale handles.
     # Importing torch's compiler would make the folder, and not try again after a fault.
-    folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(cache_dir, COMPILER_CACHE)))
+    folder = os.environ.setdefault(
+        "TORCHINDUCTOR_CACHE_DIR", os.path.abspath(os.path.join(cache_dir, COMPILER_CACHE, processor))
+    )
     try:
         retry.retrying(lambda: os.makedirs(folder, exist_ok=True), f"create {folder}")
     except OSError as error:

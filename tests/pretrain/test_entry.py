@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from launcher.errors import EXIT_BAD_INPUT
+from launcher.hardware.host import describe_processor
 from tests.pretrain.helpers import torchrun
 from tests.support.training import entry_args, losses, train
 
@@ -64,4 +65,31 @@ def test_many_ranks_get_sockets_and_compile_on_their_own_nodes(ranks, shares_cac
     env = {name: value for name, value in os.environ.items() if not name.startswith("TORCHINDUCTOR")}
     env |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": "8"}
     shown = json.loads(subprocess.check_output([sys.executable, "-c", SHOW_SET_UP], env=env, timeout=60))
-    assert shown == [os.path.abspath("cache/compile") if shares_cache else None, "8", files]
+    assert shown[1:] == ["8", files]
+    assert (shown[0] and os.path.dirname(shown[0])) == (os.path.abspath("cache/compile") if shares_cache else None)
+
+
+COMPILE_AND_COMPARE = """
+import os
+from launcher.pretrain import entry
+entry._set_up_compiler("cache")
+import torch
+numbers = torch.rand(64, 64)
+torch.testing.assert_close(torch.compile(lambda x: x * 2 + 1)(numbers), numbers * 2 + 1)
+print(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512f" not in describe_processor("flags"), reason="needs AVX-512")
+def test_code_that_was_compiled_for_another_processor_is_not_used(monkeypatch):
+    """Not even in a folder that the user has named."""
+
+    def compile_for(instructions):
+        env = os.environ | {"ATEN_CPU_CAPABILITY": instructions}
+        return subprocess.check_output([sys.executable, "-c", COMPILE_AND_COMPARE], env=env, text=True).strip()
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    first = compile_for("avx512")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", first)
+    assert compile_for("avx2") == first

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import platform
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from launcher import formats
 from launcher.config.training import MatmulLibrary
+from launcher.hardware.host import describe_processor
 from launcher.pretrain.model.onednn import has_onednn, onednn_linear, onednn_weight_grad
 from launcher.storage import RecordFile, digest, temporary_beside
 
@@ -53,13 +53,9 @@ def describe_machine(device: torch.device) -> str:
     """All that a timing depends on. Nodes of one kind that share a home folder share their timing."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}; torch {torch.__version__}"
-    processor = [platform.machine()]
-    with contextlib.suppress(OSError):
-        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        processor += [line.partition(": ")[2] for line in first_core if line.startswith(("model", "cpu family"))]
     limits = [f"{name}={os.environ[name]}" for name in INSTRUCTION_LIMITS if name in os.environ]
     instructions = " ".join([torch.backends.cpu.get_cpu_capability(), *limits])
-    return f"{' '.join(processor)}; {instructions}; torch {torch.__version__}"
+    return f"{describe_processor('model', 'cpu family')}; {instructions}; torch {torch.__version__}"
 
 
 def _time_alone(device: torch.device) -> dict[MatmulLibrary, float]:
