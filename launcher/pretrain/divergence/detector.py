@@ -22,9 +22,13 @@ NOISE_FACTOR = 3
 UNHARMED_SHARE = 1 / 3
 # Until so many steps have shown the noise, a rise has to be of this much.
 STEPS_TO_KNOW_NOISE, EARLY_RISE = 8, 2.0
+# No data give sound weights such a loss.
+ABSURD_LOSS = 10_000
 STEPS_TO_KNOW_NORMS = 16
 # A gradient's norm counts if it is so many times the window's largest: in one step, or in a few in a row.
 BLOW_UP, SURGE, SURGE_STEPS = 100, 10, 3
+# It also counts if it is 0 in so many steps in a row, although there is something to learn.
+DEAD_STEPS = 3
 RECOVERY_STEPS = 4
 SPIKES_KEPT = 3
 
@@ -67,11 +71,14 @@ class SpikeDetector:
         # Written so that NaN is beyond every limit.
         if not level or loss <= level.limit:
             return None
-        again = self.loss_of([witness.first_row for witness in level.witnesses])
-        if again <= level.limit:
-            if may_forget and again <= level.loss + UNHARMED_SHARE * level.margin and math.isfinite(loss):
-                self.forget()  # It is other data, to which the earlier losses are no guide.
-            return None
+        # The witnesses see the weights after the update. An absurd loss may have left those so large that every
+        # logit is 0, which early in a run is no worse than the level.
+        if not ABSURD_LOSS < loss < math.inf:
+            again = self.loss_of([witness.first_row for witness in level.witnesses])
+            if again <= level.limit:
+                if may_forget and again <= level.loss + UNHARMED_SHARE * level.margin and math.isfinite(loss):
+                    self.forget()  # It is other data, to which the earlier losses are no guide.
+                return None
         value = loss if math.isfinite(loss) else None
         return self._open(Spike(step, "loss", value, usual=level.loss, limit=level.loss + level.margin / 2))
 
@@ -81,6 +88,10 @@ class SpikeDetector:
 
     def _judge_norms(self, step: int) -> Spike | None:
         recent = self.state.recent
+        living = [one.grad_norm for one in recent if one.grad_norm]
+        if living and all(map(_is_dead, recent[-DEAD_STEPS:])):
+            usual = statistics.median(living)
+            return self._open(Spike(step - DEAD_STEPS + 1, "grad_norm", 0.0, usual, limit=2 * max(living)))
         for count, factor in ((1, BLOW_UP), (SURGE_STEPS, SURGE)):
             before, latest = recent[:-count], recent[-count:]
             if len(before) < STEPS_TO_KNOW_NORMS:
@@ -100,11 +111,15 @@ class SpikeDetector:
         state = self.state
         spike, latest = state.spikes[-1], state.recent[-RECOVERY_STEPS:]
         now = _mean_loss(latest) if spike.measure == "loss" else max(one.grad_norm for one in latest)
-        if step < spike.step + RECOVERY_STEPS or now > spike.limit:
+        if step < spike.step + RECOVERY_STEPS or now > spike.limit or any(map(_is_dead, latest)):
             return None
         state.spikes = (*state.spikes[:-1], replace(spike, ended=step))
         state.recent = latest
         return state.spikes[-1]
+
+
+def _is_dead(step: SeenStep) -> bool:
+    return not step.grad_norm and step.loss > LEAST_RISE
 
 
 def _steepness(step: SeenStep) -> float:

@@ -53,3 +53,20 @@ def test_the_gradients_norm_counts_if_it_blows_up_or_stays_high(late, steps):
     found = spikes_in([2.0] * len(norms), norms=norms)
     assert [(spike.step, spike.measure) for spike in found] == [(step, "grad_norm") for step in steps]
     assert all(spike.ended for spike in found)
+
+
+def test_an_absurd_loss_counts_even_if_its_update_leaves_a_model_that_only_guesses():
+    harm = {3: 3e6}
+    norms = [1.0, 1.0, 5e8] + [0.0] * 20
+    (spike,) = spikes_in([5.6] * len(norms), harm=lambda step: harm.get(step, 0), norms=norms)
+    assert (spike.step, spike.measure, spike.ended) == (3, "loss", None)
+
+
+@pytest.mark.parametrize(
+    ("loss", "zeros", "found"),
+    [(5.6, 40, [(11, None)]), (5.6, 5, [(11, 19)]), (5.6, 2, []), (0.0, 40, [])],
+    ids=["for good", "for a while", "twice", "known by heart"],
+)
+def test_a_gradient_that_vanishes_counts_while_there_is_something_to_learn(loss, zeros, found):
+    norms = ([1.0] * 10 + [0.0] * zeros + [1.0] * 40)[:50]
+    assert [(spike.step, spike.ended) for spike in spikes_in([loss] * 50, norms=norms)] == found

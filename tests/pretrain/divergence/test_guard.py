@@ -70,6 +70,14 @@ def test_stop_leaves_the_sound_checkpoint_as_the_latest():
     assert (raised.value.kind, raised.value.retryable, steps_kept()) == (FailureKind.DIVERGENCE, False, [10])
 
 
+def test_weights_so_large_that_every_logit_is_0_stop_the_run():
+    run = trainer(**FLAGS, on_divergence="stop")
+    embedding = run.model.hf_model.get_input_embeddings().weight
+    run.optimizer.step = lambda *_, **__: embedding.data.fill_(1e25)  # The norms' squares overflow.
+    with pytest.raises(LaunchError, match=r"diverged: the gradient's norm went from \S+ to 0 at step 2"):
+        run.train()
+
+
 def skipping(run, rows):
     """A run that never sees those rows, by other means than a rollback's."""
     batch, (first, end) = run.dataloader.mixture.batch, rows
