@@ -10,6 +10,8 @@ from launcher.errors import EXIT_FAILED
 from launcher.sizing.forecast import Assumptions, Forecast
 from launcher.units import GIB, duration, size
 
+SLOW_LAYOUT = 1.25
+"""The time is that of a given share of the peak, which a layout that is so far behind the fastest will hardly reach."""
 BAR_WIDTH = 60
 SYMBOLS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "logits": "L", "overhead": "+"}
 
@@ -96,7 +98,12 @@ def _costs(forecast: Forecast) -> list[tuple[str, str]]:
 def _fastest(forecast: Forecast) -> str:
     gain = f"{forecast.fastest_gain:.2f} times as fast, " if forecast.fastest_gain else ""
     is_narrow = forecast.fits and max(forecast.memory_range_gib) > forecast.gpu.memory_gib
-    return f"{forecast.fastest} ({gain}by a rough estimate{'; a narrow fit counts last' if is_narrow else ''})"
+    notes = [f"{gain}by a rough estimate"]
+    if is_narrow:
+        notes.append("a narrow fit counts last")
+    if (forecast.fastest_gain or 1) > SLOW_LAYOUT and forecast.tokens_per_s:
+        notes.append("in your layout, expect to need longer than Time says")
+    return f"{forecast.fastest} ({'; '.join(notes)})"
 
 
 def _speed(forecast: Forecast) -> str:

@@ -168,6 +168,8 @@ def test_the_shipped_mixture_has_qwen3_30b_a3bs_counts_and_splitting_its_experts
     assert "--ep_size 1 " not in sharded["fastest"]
     assert sharded["fastest_gain"] > plan(*few_rows)["fastest_gain"] >= 1
     assert plan(*few_rows, *sharded["fastest"].split())["fastest_gain"] == 1
+    assert "longer than Time says" in fm("plan", *few_rows, "--ep_size=1", "--gpu=H100").out
+    assert "longer than Time says" not in fm("plan", *few_rows, *sharded["fastest"].split(), "--gpu=H100").out
     assert "(3,353,032,704 active)" in fm("plan", "--config=30b-a3b", "--gpu=H100").out
 
 
