@@ -25,6 +25,8 @@ Timing = Callable[[int], contextlib.AbstractContextManager[object]]
 """Times the work on so many tokens."""
 ALIGNED_VOCABULARY = 64
 """A GPU's quickest products need sizes that are multiples of this."""
+CACHE_LINE = 16
+"""Numbers in fp32."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class LossKernels:
     compiled: bool = False
     native: bool = False
     """Our own softmax, for fp32 on a CPU."""
+    staggers_logits: bool = False
+    """Each token's logits take an odd number of cache lines. At a vocabulary such as 49,152 they would all fall in the
+    same sets of a CPU's cache, which slows the products by up to a fifth. oneDNN takes no such layout."""
     pads_vocabulary: bool = False
     sums_in_product: bool = False
     """A product of 16-bit matrices adds to the fp32 gradient itself. Only CUDA has such a kernel."""
@@ -193,6 +198,14 @@ def _compiled_losses_and_grads(
     return _compiled_kernel()(logits, targets, softcap, vocabulary)
 
 
+def _staggered_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    """(tokens, width) and (vocab, width) give (tokens, columns), whose padding is not yet written."""
+    vocabulary = len(weight)
+    logits = hidden.new_empty(len(hidden), vocabulary + (CACHE_LINE - vocabulary) % (2 * CACHE_LINE))
+    torch.mm(hidden, weight.T, out=logits[:, :vocabulary])
+    return logits
+
+
 def _add_weight_grad(total: Tensor | None, grad_logits: Tensor, hidden: Tensor, kernels: LossKernels) -> Tensor:
     """(tokens, columns) and (tokens, width) add to `total`, (columns, width) in fp32. The first chunk makes it."""
     if kernels.onednn:
@@ -227,6 +240,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             padding = weight.new_zeros(-vocabulary % ALIGNED_VOCABULARY, weight.shape[1])
             weight = torch.cat([weight, padding])  # (columns, width)
         linear = onednn_linear if kernels.onednn else torch.nn.functional.linear
+        make_logits = _staggered_logits if kernels.staggers_logits else linear
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)  # (tokens,)
         grad_hidden = torch.empty_like(hidden)  # (tokens, width)
         grad_weight = None
@@ -234,9 +248,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), kernels.chunk_tokens):
             chunk = slice(start, start + kernels.chunk_tokens)
             with timing(len(targets[chunk])):
-                logits = linear(hidden[chunk], weight)  # (chunk, columns)
+                logits = make_logits(hidden[chunk], weight)  # (chunk, columns)
             losses[chunk], grad_logits = kernel(logits, targets[chunk], softcap, vocabulary)
             del logits  # These two are the largest tensors of a step, so each goes as soon as it can.
+            grad_logits = grad_logits[:, : len(weight)]
             if needs_grad:
                 grad_hidden[chunk] = linear(grad_logits, weight.T)
             if needs_grad and is_head_trained:

@@ -34,6 +34,8 @@ class SpeedControl:
     chooser: SpeedChooser
     choices: SpeedChoices
     """Those that are in effect."""
+    chosen: SpeedChoices
+    """From before the checks. Later attempts inherit these, since their node may pass what failed here."""
     leanest: SpeedChoices
     objective: NextTokenObjective
     compiles_optimizer: bool
@@ -46,7 +48,7 @@ class SpeedControl:
     def fall_back(self, leaner: SpeedChoices) -> None:
         """Raises a LaunchError that asks for a restart, where it takes one."""
         model = self.objective.model
-        self.chooser.keep(leaner)
+        self.chooser.keep(leaner.changed(compile=self.chosen.compile, matmul_library=self.chosen.matmul_library))
         blocks = list(blocks_of(model.hf_model).values())
         change = f"use_checkpoint {describe_recomputation(leaner, len(blocks))}, and loss_chunk {leaner.loss_chunk:,}"
         if leaner.keeps_weights != self.choices.keeps_weights:
@@ -65,7 +67,7 @@ class SpeedControl:
 
 
 def apply_choices(
-    chooser: SpeedChooser, choices: SpeedChoices, model: ParallelModel, traits: ModelTraits, rows: Mixture
+    chooser: SpeedChooser, chosen: SpeedChoices, model: ParallelModel, traits: ModelTraits, rows: Mixture
 ) -> SpeedControl:
     """Every rank calls this, once the model has its weights. A fast path that fails its check is left out."""
     job, context, dtype = chooser.job, model.context, DTYPES[chooser.precision]
@@ -74,6 +76,7 @@ def apply_choices(
     collator = build_collator(model, traits, attention, job.batch, job.data.packing)
     set_attention(model.hf_model, traits.attention)
 
+    choices = chosen
     if choices.matmul_library == "onednn" and not kernels.onednn_is_sound(context):
         choices = choices.changed(matmul_library="torch")
     if job.parallel.float8:
@@ -106,6 +109,7 @@ def apply_choices(
         onednn=choices.matmul_library == "onednn",
         compiled=choices.compile and context.on_gpu,
         native=choices.compile and suits_native,
+        staggers_logits=not context.on_gpu and chooser.precision == "fp32" and choices.matmul_library == "torch",
         pads_vocabulary=context.on_gpu,
         sums_in_product=context.on_gpu and chooser.precision != "fp32",
     )
@@ -115,9 +119,9 @@ def apply_choices(
     compiles_optimizer = bool(
         choices.compile and model.working_copies and kernels.one_pass_is_sound(job.optimizer, dtype, context)
     )
-    context.run_on_main(lambda: chooser.keep(choices))
+    context.run_on_main(lambda: chooser.keep(chosen))
     objective = NextTokenObjective(model, traits, collator, loss_kernels)
-    return SpeedControl(chooser, choices, chooser.leanest(choices.compile), objective, compiles_optimizer)
+    return SpeedControl(chooser, choices, chosen, chooser.leanest(choices.compile), objective, compiles_optimizer)
 
 
 def _apply_float8(model: ParallelModel, chooser: SpeedChooser) -> None:

@@ -116,7 +116,7 @@ class SpeedChooser:
         ):
             return None
         choices, parallel = record.choices, self.job.parallel
-        # What the user asked for is tried again, even if it failed before.
+        # What the user asked for wins, also over a record that holds what was left after a failed check.
         if parallel.compile != "auto":
             choices = choices.changed(compile=parallel.compile)
         if parallel.matmul_library != "auto":

@@ -11,7 +11,14 @@ from launcher.pretrain.model.loss import (
 
 
 @pytest.mark.parametrize(
-    "kernels", [LossKernels(4), LossKernels(4, onednn=True), LossKernels(99, pads_vocabulary=True)], ids=str
+    "kernels",
+    [
+        LossKernels(4),
+        LossKernels(4, onednn=True),
+        LossKernels(4, staggers_logits=True),
+        LossKernels(99, pads_vocabulary=True),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("softcap", [None, 3.0])
 def test_the_chunked_loss_has_autograds_gradients(softcap, kernels):

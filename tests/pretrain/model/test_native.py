@@ -72,13 +72,16 @@ def test_a_nan_reaches_the_output_of_its_own_document_alone(spoiled, token):
 
 @pytest.mark.parametrize("vocabulary", [3, 16, 259, 5000])
 @pytest.mark.parametrize("softcap", [None, 3.0])
-def test_the_loss_has_autograds_gradients(softcap, vocabulary):
+@pytest.mark.parametrize("staggered", [False, True])
+def test_the_loss_has_autograds_gradients(staggered, softcap, vocabulary):
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 6, requires_grad=True) for rows in (10, vocabulary))
     targets = torch.randint(vocabulary, [10])
     head = LMHead(2, softcap)
     plain = torch.nn.functional.cross_entropy(head.logits(hidden, weight).double(), targets, reduction="sum").float()
-    ours = chunked_cross_entropy(hidden, weight, targets, head, LossKernels(4, native=True))[0]
+    ours = chunked_cross_entropy(hidden, weight, targets, head, LossKernels(4, native=True, staggers_logits=staggered))[
+        0
+    ]
     results = [[loss, *torch.autograd.grad(loss, (hidden, weight))] for loss in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -134,6 +135,17 @@ def test_a_resume_inherits_the_choices_unless_its_batch_is_another(monkeypatch, 
     assert "use_checkpoint auto: none; as when the run began" in said
     assert "Changed" not in said
     assert trainer(**AUTO, train_iters=8, batch_size=2).speed.choices.recomputed_blocks == 2
+
+
+def test_one_attempt_without_a_compiler_does_not_slow_the_later_ones(monkeypatch, capfd):
+    def no_compiler(_):
+        return Mock(side_effect=RuntimeError("no compiler"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(compiling, "compiled", no_compiler)
+        stop_after(2, monkeypatch, **AUTO, **LONG)
+    assert "the compiled block fails here" in capfd.readouterr().err
+    assert trainer(**AUTO, **LONG).speed.choices.compile
 
 
 def out_of_memory(_):
