@@ -26,7 +26,7 @@ class Local(DirectScheduler):
         return Slurm().script(plan)
 
     def run(self, plan: LaunchPlan) -> int:
-        from launcher.supervisor.node import supervise
+        from launcher.supervisor.supervise import supervise
 
         script = self.script(plan)
         if script:

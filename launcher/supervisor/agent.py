@@ -22,7 +22,7 @@ from launcher.runs.lease import node_lease
 from launcher.runs.stop import StopReason, requested_reason
 from launcher.storage import Record
 from launcher.supervisor.hooks import JobContext, SchedulerHooks
-from launcher.supervisor.node import supervise
+from launcher.supervisor.supervise import supervise
 
 SESSION_TIMEOUT_S = 15
 STDIN = 0
