@@ -13,6 +13,7 @@ from launcher.config.model import load_model_spec
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, local_file
 from launcher.errors import InputError
 from launcher.launch.plan import LaunchPlan
+from launcher.runs.heartbeat import beat_file
 from launcher.runs.tool_calls import ModelPreviewRequest, Preview, PreviewRequest
 from launcher.sizing.fit import known_shape
 from launcher.storage import Record
@@ -92,7 +93,7 @@ def _ask(module: str, request: Record, subject: str) -> Preview:
         env = os.environ | {"CUDA_VISIBLE_DEVICES": "", progress.CONTROL_VARIABLE: control, "LOCAL_RANK": "0"}
         with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, errors="replace", env=env) as child:
             try:
-                out, err = _output_of(child, json.dumps(request.to_json()), Path(control, "beat-0"), subject)
+                out, err = _output_of(child, json.dumps(request.to_json()), beat_file(Path(control), 0), subject)
             except TimeoutExpired:
                 return Preview(warnings=[f"{subject} was not looked at, since that got nowhere in {TIMEOUT_S} s."])
             finally:

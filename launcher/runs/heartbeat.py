@@ -1,5 +1,6 @@
 """What a rank last reported through `launcher.progress`. Rank 0's is published as the run's progress.json."""
 
+from pathlib import Path
 from typing import Annotated, NewType
 
 from pydantic import ConfigDict, PlainValidator, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
@@ -73,3 +74,8 @@ class Heartbeat(RecordFile):
 def last_sign_of_life(paths: RunPaths) -> float:
     """When the run last published a beat or a step, by the file system's clock. 0 if it never has."""
     return max(changed_at(paths.progress), changed_at(paths.metrics))
+
+
+def beat_file(control: Path, local_rank: int) -> Path:
+    """Where `launcher.progress` writes a rank's heartbeat, given the folder that its `CONTROL_VARIABLE` names."""
+    return control / f"beat-{local_rank}"

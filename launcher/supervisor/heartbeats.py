@@ -10,7 +10,7 @@ import psutil
 
 from launcher import progress
 from launcher.config.launching import RecoverySettings
-from launcher.runs.heartbeat import Heartbeat, OwnPhase, Phase
+from launcher.runs.heartbeat import Heartbeat, OwnPhase, Phase, beat_file
 
 SLOW_STEP_FACTOR = 3
 # The supervisor looks ten times a second. After a longer gap than this, it was itself not running.
@@ -40,7 +40,7 @@ class Heartbeats:
         with contextlib.suppress(OSError):
             (folder / UNSENT_STOP).touch()
             for local_rank in range(ranks):
-                (folder / f"beat-{local_rank}").write_text(" " * BEAT_BYTES)
+                beat_file(folder, local_rank).write_text(" " * BEAT_BYTES)
 
     def refresh(self) -> None:
         now = self._clock()
@@ -48,7 +48,7 @@ class Heartbeats:
             self._last_change = now  # The whole job was suspended, and this process with it.
         self._last_look = now
         for local_rank in range(self._ranks):
-            beat = Heartbeat.peek(self._folder / f"beat-{local_rank}")
+            beat = Heartbeat.peek(beat_file(self._folder, local_rank))
             earlier = self.beats.get(local_rank)
             # Not by equality: a loss of NaN differs even from itself.
             if not beat or (earlier and beat.time == earlier.time):
