@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -116,7 +116,7 @@ def build_trainer(job: TrainJob) -> Trainer | None:
     check_position(data, data_config)
     state = initial_state(launch.start, job.schedule, launch.precision, rows_per_step, data)
     # Before the optimizer has its memory, which leaves room for the checks.
-    speed = apply_choices(chooser, choices, model, traits, data.train)
+    speed = apply_choices(replace(chooser, rows=data.train), choices, model, traits)
     objective = speed.objective
     optimizer = build_optimizer(
         model, job.optimizer, recipe_for(launch.spec), state.adam_step, speed.compiles_optimizer

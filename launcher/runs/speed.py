@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class SpeedChoices(Record):
-    """None of them changes a loss beyond rounding, but the padding for `compile` may change dropout's masks."""
+    """None of them changes a loss beyond rounding."""
 
     recomputed_blocks: int
     """How many blocks, from the first on, recompute their activations in the backward pass."""

@@ -212,6 +212,15 @@ def test_a_block_compiles_whole(model):
     assert compiled == pytest.approx(train(model=model, lr=2e-3, compile=False), abs=0.02)
 
 
+def test_code_for_any_length_keeps_the_losses():
+    flags = {"model": WIDE, "lr": 2e-3, "packing": False, "max_length": 256, "batch_size": 16}
+    run = trainer("compiled", **flags, compile=True)
+    assert run.speed.choices.compile
+    assert not run.objective.collator.fixed_rows
+    run.train()
+    assert losses("compiled") == pytest.approx(train(**flags, compile=False), abs=0.02)
+
+
 @pytest.mark.parametrize("flags", [{"compile": True}, {"offload": True}], ids=str)
 def test_muon_keeps_the_losses_of_fp32(flags):
     common = {"model": WIDE, "lr": 2e-3, "optimizer": "muon"}

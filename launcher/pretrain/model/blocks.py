@@ -11,15 +11,27 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shapes_config
 from torch.utils.checkpoint import checkpoint
 
 Forward = Callable[..., Any]
 
 
-def compiled(forward: Forward) -> Forward:
-    """The blocks share their code and their shapes, so only the first is really compiled."""
+def compiled(forward: Forward, any_length: bool) -> Forward:
+    """For one shape, or for any number of tokens. The blocks share their code, so only the first is really compiled."""
     # With torch's usual generator, dropout drops what it would without `compile`.
-    return torch.compile(forward, dynamic=False, options={"fallback_random": True})
+    fast = torch.compile(forward, dynamic=any_length, options={"fallback_random": True})
+    if not any_length:
+        return fast
+
+    def with_only_sizes_free(*args: Any, **kwargs: Any) -> Any:
+        # A model's numbers never change, and FlexAttention takes no soft cap that might. With "duck shapes", a first
+        # batch with as many tokens as the model is wide would give code for that length alone.
+        numbers_fixed = torch._dynamo.config.patch(specialize_int=True, specialize_float=True)
+        with numbers_fixed, shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return fast(*args, **kwargs)
+
+    return with_only_sizes_free
 
 
 def apply_activation_checkpointing(block: nn.Module) -> None:

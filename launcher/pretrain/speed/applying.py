@@ -4,12 +4,12 @@ import functools
 import logging
 from dataclasses import dataclass, replace
 
-from launcher.data.sampling.mixture import Mixture
 from launcher.errors import FailureKind, LaunchError
 from launcher.pretrain.distributed.parallel_model import ParallelModel
 from launcher.pretrain.model import native
 from launcher.pretrain.model.attention import set_attention
 from launcher.pretrain.model.blocks import apply_activation_checkpointing
+from launcher.pretrain.model.inputs import Collator
 from launcher.pretrain.model.loss import LossKernels
 from launcher.pretrain.model.onednn import apply_onednn
 from launcher.pretrain.model.structure import DTYPES, blocks_of, has_experts
@@ -17,7 +17,7 @@ from launcher.pretrain.model.traits import Isolation, ModelTraits
 from launcher.pretrain.objective import NextTokenObjective, build_collator
 from launcher.pretrain.speed import kernels
 from launcher.pretrain.speed.choosing import SpeedChooser, describe_recomputation
-from launcher.pretrain.speed.compiling import compile_if_sound
+from launcher.pretrain.speed.compiling import compile_if_sound, has_dropout
 from launcher.pretrain.speed.twins import TOLERANCES
 from launcher.runs.speed import SpeedChoices
 from launcher.sizing.compatibility import no_float8_layers
@@ -25,6 +25,8 @@ from launcher.sizing.speed import leaner_choices
 
 logger = logging.getLogger(__name__)
 
+LEAST_FILL = 0.85
+"""Code for one shape needs every row padded to `max_length`. With emptier rows, code for any length is quicker."""
 COARSE_TOLERANCE = 0.25
 """For a block in which rounding can move a number to another float8, or a token to another expert."""
 
@@ -67,7 +69,7 @@ class SpeedControl:
 
 
 def apply_choices(
-    chooser: SpeedChooser, chosen: SpeedChoices, model: ParallelModel, traits: ModelTraits, rows: Mixture
+    chooser: SpeedChooser, chosen: SpeedChoices, model: ParallelModel, traits: ModelTraits
 ) -> SpeedControl:
     """Every rank calls this, once the model has its weights. A fast path that fails its check is left out."""
     job, context, dtype = chooser.job, model.context, DTYPES[chooser.precision]
@@ -85,22 +87,12 @@ def apply_choices(
         for block in blocks:
             apply_onednn(block)
 
-    if choices.compile and job.parallel.compile == "auto" and traits.isolation is not Isolation.VARLEN:
-        logger.info("compile auto: off after all, since this model cannot use our attention")
-        choices = choices.changed(compile=False)
     suits_native = (
         not context.on_gpu and chooser.precision == "fp32" and all(context.all_gather(native.suits_processor()))
     )
     if choices.compile:
-        fixed = replace(collator, fixed_rows=chooser.layout.batch_size)
-        if suits_native:
-            fixed = replace(fixed, kernels=kernels.with_native_attention(attention, traits.attention_calls, context))
-        batch = fixed.collate(rows.first_rows(chooser.layout.batch_size))
-        is_coarse = job.parallel.float8 or has_experts(model.hf_model.config)
-        if compile_if_sound(model, fixed, batch, COARSE_TOLERANCE if is_coarse else TOLERANCES[dtype]):
-            collator = fixed
-        else:
-            choices = choices.changed(compile=False)
+        for_compiled = _compile_blocks(chooser, model, traits, collator, suits_native)
+        choices, collator = choices.changed(compile=bool(for_compiled)), for_compiled or collator
     for block in blocks[: choices.recomputed_blocks]:
         apply_activation_checkpointing(block)
 
@@ -122,6 +114,31 @@ def apply_choices(
     context.run_on_main(lambda: chooser.keep(chosen))
     objective = NextTokenObjective(model, traits, collator, loss_kernels)
     return SpeedControl(chooser, choices, chosen, chooser.leanest(choices.compile), objective, compiles_optimizer)
+
+
+def _compile_blocks(
+    chooser: SpeedChooser, model: ParallelModel, traits: ModelTraits, collator: Collator, suits_native: bool
+) -> Collator | None:
+    """Returns the collator that suits the compiled blocks, or None if they stay plain."""
+    parallel, context, rows = chooser.job.parallel, model.context, chooser.layout.batch_size
+    # Padding would shift the random numbers that dropout draws.
+    may_pad = context.run_on_main(chooser.fill) >= LEAST_FILL and not has_dropout(model, collator)
+    must_pad = context.dims.tp > 1  # torch's compiler fails on split layers of any length.
+    if parallel.compile == "auto" and traits.isolation is not Isolation.VARLEN:
+        logger.info("compile auto: off after all, since this model cannot use our attention")
+        return None
+    if parallel.compile == "auto" and must_pad and not may_pad:
+        logger.info("compile auto: off after all; with tp_size it pads, which suits neither short rows nor dropout")
+        return None
+    if may_pad or must_pad:
+        collator = replace(collator, fixed_rows=rows)
+    if suits_native:
+        attention = kernels.with_native_attention(collator.kernels, traits.attention_calls, context)
+        collator = replace(collator, kernels=attention)
+    is_coarse = parallel.float8 or has_experts(model.hf_model.config)
+    tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCES[DTYPES[chooser.precision]]
+    batch = collator.collate(chooser.rows.first_rows(rows))
+    return collator if compile_if_sound(model, collator, batch, tolerance) else None
 
 
 def _apply_float8(model: ParallelModel, chooser: SpeedChooser) -> None:

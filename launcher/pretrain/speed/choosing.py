@@ -35,8 +35,6 @@ from launcher.units import size
 logger = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 64
-LEAST_FILL = 0.85
-"""Compiled code pads every row to `max_length`. With emptier rows, that costs more than compiling gains."""
 INHERITED = "as when the run began"
 
 
@@ -78,6 +76,11 @@ class SpeedChooser:
         context = self.context
         work = leanest_workload(shape, self.job, layers, context.dims, self.layout, self.precision, context.on_gpu)
         return replace(work, offload=self.offload, speed=choices)
+
+    def fill(self) -> float:
+        """The share of `max_length` that the first rows' tokens take."""
+        sample = self.rows.first_rows(SAMPLED_ROWS)
+        return len(sample.inputs) / max(1, len(sample.row_lengths) * self.job.batch.max_length)
 
     @property
     def _steps(self) -> int | None:
@@ -185,12 +188,10 @@ class SpeedChooser:
         rank_tokens = self.layout.global_batch_size * max_length / self.context.world_size
         flops = self._steps * rank_tokens * flops_per_token if self._steps else None
         timing = machine_timing(self.context.device, self.job.paths.cache_dir)
-        if not compiling_pays(flops, timing.best_rate(self.context.device), self.context.on_gpu):
+        rate, on_gpu = timing.best_rate(self.context.device), self.context.on_gpu
+        # The first test spares a short run the reading of the rows.
+        if not compiling_pays(flops, rate, on_gpu) or not compiling_pays(flops and flops * self.fill(), rate, on_gpu):
             return False, "the run is too short to repay it"
-        sample = self.rows.first_rows(SAMPLED_ROWS)
-        fill = len(sample.inputs) / max(1, len(sample.row_lengths) * max_length)
-        if fill < LEAST_FILL:
-            return False, f"it would pad rows that are only {fill:.0%} full"
         return True, "the run is long enough to repay it"
 
     def _library(self) -> tuple[MatmulLibrary, str]:

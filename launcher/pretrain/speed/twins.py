@@ -23,7 +23,8 @@ def problem_of(compare: Callable[[], float], tolerance: float) -> str | None:
         with torch.enable_grad():
             found = compare()
     except Exception as error:  # From a compiler, a driver or a kernel.
-        return f"fails here ({first_line(error)[:200]})"
+        cause = getattr(error, "inner_exception", error)  # The compiler's own error says only that it failed.
+        return f"fails here ({first_line(cause)[:200]})"
     return None if found <= tolerance else f"differs from plain code by {found:.2g} of its size"
 
 

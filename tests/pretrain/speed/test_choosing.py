@@ -29,7 +29,7 @@ LONG = {"train_iters": 10**9, "data": "long.txt"}
 def own_machine(monkeypatch):
     """With no timing yet, and a compiler that takes no time."""
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("user-cache"))
-    monkeypatch.setattr(compiling, "compiled", lambda forward: forward)
+    monkeypatch.setattr(compiling, "compiled", lambda forward, any_length: forward)
     write("long.txt", "\n".join(f"{number:062d}" for number in range(200)))
 
 
@@ -76,19 +76,20 @@ def test_blocks_are_recomputed_as_memory_requires_and_no_loss_changes(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "said", "pads"),
     [
-        ({}, "off; the run is too short"),
-        (LONG, "on; the run is long enough"),
-        (LONG | {"packing": False, "max_length": 256}, "off; it would pad rows that are only 25% full"),
-        (LONG | {"model": LLAMA | {"model_type": "mixtral"}}, "off; this model's shapes"),
+        ({}, "off; the run is too short", False),
+        (LONG, "on; the run is long enough", True),
+        (LONG | {"model": {"dropout_p": 0.1}}, "on;", False),
+        (LONG | {"packing": False, "max_length": 256}, "on;", False),
+        (LONG | {"model": LLAMA | {"model_type": "mixtral"}}, "off; this model's shapes", False),
     ],
-    ids=["short", "long", "empty rows", "experts"],
+    ids=["short", "long", "dropout", "empty rows", "experts"],
 )
-def test_a_run_is_compiled_where_that_pays(flags, said, capfd):
+def test_a_run_is_compiled_where_that_pays(flags, said, pads, capfd):
     run = trainer(**AUTO, **flags)
     assert f"compile auto: {said}" in capfd.readouterr().err
-    assert bool(run.objective.collator.fixed_rows) == said.startswith("on")
+    assert bool(run.objective.collator.fixed_rows) == pads
 
 
 def test_what_the_user_sets_wins(monkeypatch, capfd):
@@ -138,7 +139,7 @@ def test_a_resume_inherits_the_choices_unless_its_batch_is_another(monkeypatch, 
 
 
 def test_one_attempt_without_a_compiler_does_not_slow_the_later_ones(monkeypatch, capfd):
-    def no_compiler(_):
+    def no_compiler(_forward, any_length):
         return Mock(side_effect=RuntimeError("no compiler"))
 
     with monkeypatch.context() as patch:
@@ -218,3 +219,15 @@ def test_float8_is_refused_before_the_launch_on_a_card_that_lacks_it(gpus, dry):
     assert "8.0 has no float8 arithmetic" in json.dumps(dry(*flags))
     gpus(capability=90)
     assert "no float8" not in json.dumps(dry(*flags))
+
+
+def _compiles(args):
+    return build_trainer(parse_trainer_args(args)).speed.choices.compile
+
+
+@pytest.mark.slow
+@on_ranks
+def test_split_layers_with_dropout_are_not_compiled_by_auto():
+    args = entry_args(**AUTO, **LONG, model={"dropout_p": 0.1}, n_gpus=2, tp_size=2)
+    assert call_on_ranks(2, _compiles, args) == [False, False]
+    assert SpeedRecord.read(paths().logs / "speed.json").choices.compile  # It was long enough.

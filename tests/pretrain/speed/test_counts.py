@@ -2,6 +2,7 @@
 
 import collections
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.pretrain.model.attention import VARLEN_ATTENTION, AttentionKernels, Documents, set_attention
+from launcher.pretrain.model.blocks import compiled
 from launcher.pretrain.model.loss import LMHead, LossKernels, chunked_cross_entropy
 from launcher.sizing.shape import Shape
 from tests.pretrain.helpers import LLAMA
@@ -122,7 +124,8 @@ def test_the_loss_of_an_odd_vocabulary_multiplies_aligned_matrices_and_adds_in_t
     ],
     ids=str,
 )
-def test_a_block_is_one_graph_with_the_kernel_that_suits_it(config, full_rows, kernel):
+@pytest.mark.parametrize("any_length", [False, True])
+def test_a_block_is_one_graph_with_the_kernel_that_suits_it(config, full_rows, kernel, any_length):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA | config), dtype=torch.bfloat16)
     set_attention(model, VARLEN_ATTENTION)
     graphs = []
@@ -135,7 +138,11 @@ def test_a_block_is_one_graph_with_the_kernel_that_suits_it(config, full_rows, k
     documents = Documents(bounds, bounds.clone(), 128, AttentionKernels(flash=True, full_rows=full_rows))
     block = model.model.layers[0]
     torch.compiler.reset()
-    block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+    real = torch.compile
+    with patch(
+        "torch.compile", lambda code, dynamic, **_: real(code, backend=backend, fullgraph=True, dynamic=dynamic)
+    ):
+        block.forward = compiled(block.forward, any_length)
     # FlexAttention refuses to differentiate on a CPU.
     with pytest.raises(Exception, match="Traced"), torch.no_grad():
         model(torch.zeros(1, 256, dtype=torch.int64), documents=documents, use_cache=False)

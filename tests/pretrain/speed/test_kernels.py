@@ -47,7 +47,7 @@ def spoiled(function, fault):
 @pytest.fixture
 def uncompiled_optimizer(monkeypatch):
     """The same arithmetic, for every matrix of a small model."""
-    monkeypatch.setattr(compiling, "compiled", lambda forward: forward)
+    monkeypatch.setattr(compiling, "compiled", lambda forward, any_length: forward)
     monkeypatch.setattr(one_pass, "_compiled_update", lambda: one_pass._update)
     for module in (adamw, kernels):
         monkeypatch.setattr(module, "SMALLEST_WEIGHT", 1024)
@@ -66,7 +66,7 @@ def test_a_spoiled_path_is_replaced(path, fault, monkeypatch, capfd):
         "the float8 product": (float8.TrainingFloat8Linear, "forward", {"float8": True}),
     }[path]
     if name == "compiled":
-        monkeypatch.setattr(owner, name, lambda forward: spoiled(forward, FAULTS[fault]))
+        monkeypatch.setattr(owner, name, lambda forward, any_length: spoiled(forward, FAULTS[fault]))
     else:
         monkeypatch.setattr(owner, name, spoiled(getattr(owner, name), FAULTS[fault]))
     assert train(**common | flags) == pytest.approx(expected, abs=1e-5)
@@ -91,7 +91,7 @@ def test_a_wrong_gradient_of_the_head_is_noticed(monkeypatch, capfd):
     ids=["attention", "its gradient", "softmax"],
 )
 def test_a_compiled_run_takes_the_kernels_in_cpp_unless_they_are_spoiled(owner, name, path, monkeypatch, capfd):
-    monkeypatch.setattr(compiling, "compiled", lambda forward: forward)
+    monkeypatch.setattr(compiling, "compiled", lambda forward, any_length: forward)
     flags = {"train_iters": 3, "save": False, "model": {"dim_head": 16}}
     expected = train("plain", **flags)
     run = trainer("sound", **flags, compile=True)
