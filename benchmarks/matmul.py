@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from launcher.pretrain.model import native
 from launcher.pretrain.model.onednn import has_onednn, onednn_linear
 
 
@@ -24,7 +25,8 @@ def main():
     else:
         left, right = torch.randn(2, 2048, 2048)
     plain = gflops(torch.mm, left, right)
-    fastest = max(plain, gflops(onednn_linear, left, right)) if has_onednn() and not left.is_cuda else plain
+    others = {} if left.is_cuda else {onednn_linear: has_onednn(), native.product: native.can_be_built()}
+    fastest = max([plain, *(gflops(product, left, right) for product, is_there in others.items() if is_there)])
     print(json.dumps({"torch.mm": plain, "the fastest library": fastest}))
 
 

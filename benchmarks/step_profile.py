@@ -15,7 +15,7 @@ ROWS_SHOWN = 14
 # The first pattern that a kernel's or an operator's name matches gives its part.
 PARTS = {
     "attention": "flash|sdpa|fmha|attention",
-    "matrix products": r"gemm|nvjet|cutlass|xmma|::mm|addmm|linear_pointwise",
+    "matrix products": r"gemm|nvjet|cutlass|xmma|::mm|addmm|linear_pointwise|native_product",
     "optimizer and gradient norm": "(?i)adam|multi_tensor|foreach_norm|lpnorm|copy_.*sqrt",
     "softmax of the loss": "(?i)softmax",
     "other compiled code": "triton|Compiled",

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from launcher.config.fields import SettingsGroup, setting
 
 DivergenceAction = Literal["warn", "stop", "rollback"]
-MatmulLibrary = Literal["torch", "onednn"]
+MatmulLibrary = Literal["torch", "onednn", "native"]
 Recomputation = Literal["auto", "none", "selective", "full"]
 OptimizerName = Literal["adamw", "muon"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -226,7 +226,7 @@ class ParallelSettings(TrainerGroup):
         "auto", "Tokens whose logits exist at one time.", added=True
     )
     matmul_library: Literal["auto", MatmulLibrary] = setting(
-        "auto", "What multiplies fp32 matrices on a CPU. `auto`: the quicker on this machine.", added=True
+        "auto", "What multiplies fp32 matrices on a CPU. `auto`: the quickest on this machine.", added=True
     )
     float8: bool = setting(False, "Float8 products in the blocks, through torchao.", added=True)
     cp_size: int = setting(1, "Ranks that split each row's tokens between them.", added=True, ge=1, le=1024)

@@ -21,8 +21,8 @@ def check_speed_settings(
     parallel: ParallelSettings, precision: Precision, on_gpu: bool, capability: tuple[int, int] | None
 ) -> None:
     """`capability` is the oldest GPU's compute capability, where that is known."""
-    if parallel.matmul_library == "onednn" and (on_gpu or precision != "fp32"):
-        raise InputError("matmul_library onednn is for fp32 on a CPU.", "Leave it at auto.")
+    if parallel.matmul_library not in ("auto", "torch") and (on_gpu or precision != "fp32"):
+        raise InputError(f"matmul_library {parallel.matmul_library} is for fp32 on a CPU.", "Leave it at auto.")
     if not parallel.float8:
         return
     if capability and capability < OLDEST_FLOAT8_GPU:

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedConfig
 
+from launcher.config.training import MatmulLibrary
 from launcher.pretrain.distributed.collectives import all_rows, with_summed_grad
+from launcher.pretrain.model import matmul
 from launcher.pretrain.model.native import softmax_in_place
-from launcher.pretrain.model.onednn import onednn_linear, onednn_weight_grad
 
 ChunkKernel = Callable[[Tensor, Tensor, float | None, int], tuple[Tensor, Tensor]]
 """From logits (tokens, columns), targets (tokens,), a soft cap and the vocabulary's size, to the losses (tokens,) and
@@ -34,13 +35,13 @@ class LossKernels:
     """How the loss is computed. With only `chunk_tokens`, it is by torch's ordinary operators."""
 
     chunk_tokens: int
-    onednn: bool = False
+    library: MatmulLibrary = "torch"
     compiled: bool = False
     native: bool = False
     """Our own softmax, for fp32 on a CPU."""
     staggers_logits: bool = False
     """Each token's logits take an odd number of cache lines. At a vocabulary such as 49,152 they would all fall in the
-    same sets of a CPU's cache, which slows the products by up to a fifth. oneDNN takes no such layout."""
+    same sets of a CPU's cache, which slows the products by up to a fifth. It is for torch's usual library."""
     pads_vocabulary: bool = False
     sums_in_product: bool = False
     """A product of 16-bit matrices adds to the fp32 gradient itself. Only CUDA has such a kernel."""
@@ -208,16 +209,14 @@ def _staggered_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 def _add_weight_grad(total: Tensor | None, grad_logits: Tensor, hidden: Tensor, kernels: LossKernels) -> Tensor:
     """(tokens, columns) and (tokens, width) add to `total`, (columns, width) in fp32. The first chunk makes it."""
-    if kernels.onednn:
-        product = onednn_weight_grad(grad_logits, hidden)
-    elif kernels.sums_in_product and total is None:
+    if kernels.sums_in_product and total is None:
         product = torch.mm(grad_logits.T, hidden, out_dtype=torch.float32)
     elif kernels.sums_in_product and total is not None:
         return torch.addmm(total, grad_logits.T, hidden, out_dtype=torch.float32, out=total)
     elif total is not None and hidden.dtype == torch.float32:
-        return total.addmm_(grad_logits.T, hidden)
+        return matmul.add_weight_grad(kernels.library, total, grad_logits, hidden)
     else:
-        product = grad_logits.T @ hidden
+        product = matmul.weight_grad(kernels.library, grad_logits, hidden)
     return product.float() if total is None else total.add_(product)
 
 
@@ -239,7 +238,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if kernels.pads_vocabulary and vocabulary % ALIGNED_VOCABULARY:
             padding = weight.new_zeros(-vocabulary % ALIGNED_VOCABULARY, weight.shape[1])
             weight = torch.cat([weight, padding])  # (columns, width)
-        linear = onednn_linear if kernels.onednn else torch.nn.functional.linear
+        linear = functools.partial(matmul.linear, kernels.library)
         make_logits = _staggered_logits if kernels.staggers_logits else linear
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)  # (tokens,)
         grad_hidden = torch.empty_like(hidden)  # (tokens, width)

@@ -11,7 +11,7 @@ from launcher.pretrain.model.attention import set_attention
 from launcher.pretrain.model.blocks import apply_activation_checkpointing
 from launcher.pretrain.model.inputs import Collator
 from launcher.pretrain.model.loss import LossKernels
-from launcher.pretrain.model.onednn import apply_onednn
+from launcher.pretrain.model.matmul import apply_library
 from launcher.pretrain.model.structure import DTYPES, blocks_of, has_experts
 from launcher.pretrain.model.traits import Isolation, ModelTraits
 from launcher.pretrain.objective import NextTokenObjective, build_collator
@@ -79,13 +79,13 @@ def apply_choices(
     set_attention(model.hf_model, traits.attention)
 
     choices = chosen
-    if choices.matmul_library == "onednn" and not kernels.onednn_is_sound(context):
+    if choices.matmul_library != "torch" and not kernels.library_is_sound(choices.matmul_library, context):
         choices = choices.changed(matmul_library="torch")
     if job.parallel.float8:
         _apply_float8(model, chooser)
-    if choices.matmul_library == "onednn" and context.dims.tp == 1:
+    if choices.matmul_library != "torch" and context.dims.tp == 1:
         for block in blocks:
-            apply_onednn(block)
+            apply_library(choices.matmul_library, block)
 
     suits_native = (
         not context.on_gpu and chooser.precision == "fp32" and all(context.all_gather(native.suits_processor()))
@@ -98,7 +98,7 @@ def apply_choices(
 
     loss_kernels = LossKernels(
         choices.loss_chunk,
-        onednn=choices.matmul_library == "onednn",
+        library=choices.matmul_library,
         compiled=choices.compile and context.on_gpu,
         native=choices.compile and suits_native,
         staggers_logits=not context.on_gpu and chooser.precision == "fp32" and choices.matmul_library == "torch",

@@ -15,6 +15,7 @@ from launcher.config.training import MatmulLibrary, Precision
 from launcher.data.sampling.mixture import Mixture
 from launcher.hardware.host import usable_memory
 from launcher.pretrain.distributed.context import DistributedContext
+from launcher.pretrain.model import native
 from launcher.pretrain.model.packing import packing_candidates
 from launcher.pretrain.model.structure import blocks_of, count_parameters, has_experts
 from launcher.pretrain.model.traits import Isolation
@@ -35,6 +36,8 @@ from launcher.units import size
 logger = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 64
+MOST_NATIVE_THREADS = 8
+"""A timing is of one thread, and says nothing of how our own product shares its work among many."""
 INHERITED = "as when the run began"
 
 
@@ -140,7 +143,7 @@ class SpeedChooser:
         reasons = {}
         shape = self._shape()
         compile, reasons["compile"] = self._compile(shape)
-        library, reasons["matmul_library"] = self._library()
+        library, reasons["matmul_library"] = self._library(compile)
         choices = self.leanest(compile).changed(matmul_library=library)
         if not shape:
             if self.job.parallel.recomputation == "selective":
@@ -194,14 +197,20 @@ class SpeedChooser:
             return False, "the run is too short to repay it"
         return True, "the run is long enough to repay it"
 
-    def _library(self) -> tuple[MatmulLibrary, str]:
+    def _library(self, compile: bool) -> tuple[MatmulLibrary, str]:
         if self.job.parallel.matmul_library != "auto":
             return self.job.parallel.matmul_library, ""
         if not self._has_libraries:
             return "torch", ""
-        timing = machine_timing(self.context.device, self.job.paths.cache_dir)
-        lead = timing.flops_per_s.get("onednn", 0) / timing.flops_per_s["torch"]
-        return timing.quickest_library, f"oneDNN has {lead:.2f} times the speed of torch's usual library here"
+        # Building our own takes some seconds, which only a run that compiles has to spare.
+        with_native = compile and torch.get_num_threads() <= MOST_NATIVE_THREADS and native.can_be_built()
+        timing = machine_timing(self.context.device, self.job.paths.cache_dir, with_native)
+        rates = timing.flops_per_s
+        leads = [f"{name} {rate / rates['torch']:.2f}" for name, rate in rates.items() if name != "torch"]
+        return (
+            timing.quickest_library,
+            f"speeds here, with torch's usual library as 1: {', '.join(leads) or 'no other'}",
+        )
 
     @property
     def _has_libraries(self) -> bool:

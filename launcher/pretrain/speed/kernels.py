@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
 
-from launcher.config.training import OptimizerSettings
+from launcher.config.training import MatmulLibrary, OptimizerSettings
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.working_copies import WorkingCopies
 from launcher.pretrain.model.attention import AttentionCall, AttentionKernels, Documents, varlen_attention
 from launcher.pretrain.model.loss import LMHead, LossKernels, chunked_cross_entropy
-from launcher.pretrain.model.onednn import apply_onednn
+from launcher.pretrain.model.matmul import LIBRARY_NAMES, apply_library
 from launcher.pretrain.optim.adamw import AdamW
 from launcher.pretrain.optim.one_pass import SMALLEST_WEIGHT
 from launcher.pretrain.speed.twins import (
@@ -132,11 +132,10 @@ def sound_loss(
     return wanted if is_sound("the loss's fast kernel", problem, context) else LossKernels(wanted.chunk_tokens)
 
 
-def onednn_is_sound(context: DistributedContext) -> bool:
-    problem = problem_of(
-        lambda: _linear_differs(apply_onednn, torch.float32, context.device), TOLERANCES[torch.float32]
-    )
-    return is_sound("oneDNN", problem, context)
+def library_is_sound(library: MatmulLibrary, context: DistributedContext) -> bool:
+    convert = functools.partial(apply_library, library)
+    problem = problem_of(lambda: _linear_differs(convert, torch.float32, context.device), TOLERANCES[torch.float32])
+    return is_sound(LIBRARY_NAMES[library], problem, context)
 
 
 def float8_is_sound(convert: Callable[[nn.Module], object], dtype: torch.dtype, context: DistributedContext) -> bool:

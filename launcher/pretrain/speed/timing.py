@@ -1,22 +1,28 @@
 """How quickly this machine multiplies matrices. It is timed once and kept, so that all runs on it choose alike."""
 
 import contextlib
+import functools
+import math
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from launcher import formats
 from launcher.config.training import MatmulLibrary
 from launcher.hardware.host import describe_processor
-from launcher.pretrain.model.onednn import has_onednn, onednn_linear, onednn_weight_grad
+from launcher.pretrain.model.matmul import linear, weight_grad
+from launcher.pretrain.model.onednn import has_onednn
 from launcher.storage import RecordFile, digest, temporary_beside
 
 ROUNDS = 6
+# Tokens, and the widths in and out. A CPU's are those of a small model: of its attention, its MLP and its head.
+GPU_LAYERS = [(8192, 4096, 4096)]
+CPU_LAYERS = [(2048, 256, 256), (2048, 256, 704), (256, 256, 16384)]
 ONEDNN_MUST_LEAD_BY = 1.05
+"""Real steps with it are that much slower, against the others, than the timing shows."""
 INSTRUCTION_LIMITS = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
 
 
@@ -33,19 +39,28 @@ class MachineTiming(RecordFile):
 
     @property
     def quickest_library(self) -> MatmulLibrary:
-        leads = self.flops_per_s.get("onednn", 0) > ONEDNN_MUST_LEAD_BY * self.flops_per_s["torch"]
-        return "onednn" if leads else "torch"
+        rates = self.flops_per_s
+        return max(rates, key=lambda library: rates[library] / (ONEDNN_MUST_LEAD_BY if library == "onednn" else 1))
 
 
-def machine_timing(device: torch.device, cache_dir: str) -> MachineTiming:
-    """From the user's cache, or where that cannot be written from `cache_dir`. The first call makes it."""
-    machine = describe_machine(device)
+def machine_timing(device: torch.device, cache_dir: str, with_native: bool = False) -> MachineTiming:
+    """From the user's cache, or where that cannot be written from `cache_dir`. The first call makes it.
+
+    The timing that has our own product is a file of its own, so that no file ever changes.
+    """
+    machine = describe_machine(device) + ("; with native" if with_native else "")
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fmlaunch")
     paths = [folder / "machines" / f"{digest(machine, 16)}.json" for folder in (user_cache, Path(cache_dir))]
     kept = next(filter(None, map(MachineTiming.peek, paths)), None)
     if kept:
         return kept
-    timing = MachineTiming(machine=machine, flops_per_s=_time_alone(device))
+    is_there: dict[MatmulLibrary, bool] = {
+        "torch": True,
+        "onednn": device.type == "cpu" and has_onednn(),
+        "native": with_native,
+    }
+    libraries = [library for library in is_there if is_there[library]]
+    timing = MachineTiming(machine=machine, flops_per_s=_time_alone(device, libraries))
     return next(filter(None, (_keep(timing, path) for path in paths)), timing)
 
 
@@ -58,40 +73,37 @@ def describe_machine(device: torch.device) -> str:
     return f"{describe_processor('model', 'cpu family')}; {instructions}; torch {torch.__version__}"
 
 
-def _time_alone(device: torch.device) -> dict[MatmulLibrary, float]:
+def _time_alone(device: torch.device, libraries: list[MatmulLibrary]) -> dict[MatmulLibrary, float]:
     """A timing is kept for good, so a busy moment must not spoil it: a CPU is timed by one thread's own clock."""
     if device.type == "cuda":
-        return _time_products(device, time.perf_counter)
+        return _time_products(device, libraries, time.perf_counter)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return _time_products(device, time.thread_time)
+        return _time_products(device, libraries, time.thread_time)
     finally:
         torch.set_num_threads(threads)
 
 
-def _time_products(device: torch.device, clock: Callable[[], float]) -> dict[MatmulLibrary, float]:
-    """Each library's best rate, in FLOP/s, over the three products of a linear layer's two passes."""
-    tokens, width, dtype = (8192, 4096, torch.float16) if device.type == "cuda" else (1024, 512, torch.float32)
-    generator = torch.Generator(device).manual_seed(0)
-    inputs, weight = (
-        torch.randn(rows, width, generator=generator, device=device, dtype=dtype) for rows in (tokens, width)
+def _time_products(
+    device: torch.device, libraries: list[MatmulLibrary], clock: Callable[[], float]
+) -> dict[MatmulLibrary, float]:
+    """Each library's best rate, in FLOP/s, over the three products of some linear layers' two passes."""
+    sizes, dtype = (GPU_LAYERS, torch.float16) if device.type == "cuda" else (CPU_LAYERS, torch.float32)
+    random = functools.partial(
+        torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype
     )
-    libraries: dict[MatmulLibrary, Callable[[], tuple[Tensor, ...]]] = {
-        "torch": lambda: (inputs @ weight.T, inputs @ weight, inputs.T @ inputs.clone())
-    }
-    if device.type == "cpu" and has_onednn():
-        libraries["onednn"] = lambda: (
-            onednn_linear(inputs, weight),
-            onednn_linear(inputs, weight.T),
-            onednn_weight_grad(inputs, inputs.clone()),
-        )
+    layers = [(random(tokens, width), random(out, width), random(tokens, out)) for tokens, width, out in sizes]
+    flops = 6 * sum(map(math.prod, sizes))
     rates = dict.fromkeys(libraries, 0.0)
     for _ in range(ROUNDS):  # In turn, so that a noisy moment hits them alike.
-        for name, products in libraries.items():
+        for library in libraries:
             began = clock()
-            products()[-1][0, 0].item()  # Reading a number waits for the GPU.
-            rates[name] = max(rates[name], 6 * tokens * width**2 / max(clock() - began, 1e-6))
+            for inputs, weight, grad_output in layers:
+                linear(library, inputs, weight)
+                linear(library, grad_output, weight.T)
+                weight_grad(library, grad_output, inputs).contiguous()[0, 0].item()  # Reading waits for the GPU.
+            rates[library] = max(rates[library], flops / max(clock() - began, 1e-6))
     return rates
 
 

@@ -19,10 +19,11 @@ def backend(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("library", ["onednn", "native"])
 @pytest.mark.parametrize("rows", [{}, {"packing": False, "max_length": 256}], ids=["full", "short"])
-def test_compilation_keeps_the_losses_and_happens_once(rows, backend):
+def test_compilation_keeps_the_losses_and_happens_once(rows, library, backend):
     flags = rows | {"eval_share": 0.1}
-    fast = train("compiled", **flags, compile=True, matmul_library="onednn", use_checkpoint=1)
+    fast = train("compiled", **flags, compile=True, matmul_library=library, use_checkpoint=1)
     assert fast == pytest.approx(train(**flags), abs=1e-5)
     assert backend.frame_count == 1
 

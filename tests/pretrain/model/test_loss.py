@@ -14,7 +14,7 @@ from launcher.pretrain.model.loss import (
     "kernels",
     [
         LossKernels(4),
-        LossKernels(4, onednn=True),
+        LossKernels(4, library="onednn"),
         LossKernels(4, staggers_logits=True),
         LossKernels(99, pads_vocabulary=True),
     ],

@@ -48,6 +48,49 @@ def test_attention_has_the_gradients_of_a_masked_row(seed):
         torch.testing.assert_close(ours, expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
 
 
+def laid_out(rows, columns, dice):
+    """A random matrix among NaNs, which would spoil a product that read past its edges."""
+    is_transposed, step, margin = dice.random() < 0.5, dice.choice([1, 1, 1, 2]), dice.choice([0, 3])
+    outer, inner = (columns, rows) if is_transposed else (rows, columns)
+    matrix = torch.full((outer + margin, inner * step + margin), torch.nan)[:outer, : inner * step : step].normal_()
+    return matrix.T if is_transposed else matrix
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_product_of_any_size_and_layout_is_torchs(seed, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    dice = random.Random(seed)
+    torch.manual_seed(seed)
+    torch.set_num_threads(1 + seed % 5)
+    edges = [0, 1, 2, 5, 6, 7, 8, 15, 16, 17, 63, 64, 65, 95, 96, 97, 255, 256, 257, 512, 513]
+    for _ in range(30):
+        rows, depth, columns = (dice.choice([*edges, dice.randrange(1200)]) for _ in range(3))
+        left, right = laid_out(rows, depth, dice), laid_out(depth, columns, dice)
+        exact = left.double() @ right.double()
+        torch.testing.assert_close(native.product(left, right), exact.float(), atol=2e-4, rtol=0)
+        memory = torch.ones(rows + 2, columns)
+        native.product(left, right, memory[1:-1])
+        torch.testing.assert_close(memory[1:-1], (exact + 1).float(), atol=2e-4, rtol=0)
+        assert (memory[[0, -1]] == 1).all()
+
+
+def test_a_nan_in_one_product_spoils_only_its_row_and_no_later_product():
+    left, right = torch.ones(13, 300), torch.ones(300, 70)
+    left[4, 299] = torch.nan
+    assert native.product(left, right).isnan().sum(1).tolist() == [70 * (row == 4) for row in range(13)]
+    native.product(left * torch.nan, right * torch.nan)
+    assert (native.product(torch.ones(2, 3), torch.ones(3, 5)) == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("right", "total"),
+    [(torch.ones(4, 5), None), (torch.ones(3, 5).half(), None), (torch.ones(3, 5), torch.ones(5, 2).T)],
+)
+def test_a_product_refuses_what_it_would_overrun(right, total):
+    with pytest.raises(ValueError, match=r"cannot take|only fp32"):
+        native.product(torch.ones(2, 3), right, total)
+
+
 def test_the_number_of_threads_changes_no_bit(request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     tensors = [torch.randn(500, 3, 32, requires_grad=True) for _ in range(3)]
@@ -56,7 +99,8 @@ def test_the_number_of_threads_changes_no_bit(request):
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
         logits = grad.flatten(1).clone()
-        results.append([*attend(tensors, [300, 1, 199], grad), *native.softmax_in_place(logits), logits])
+        products = [native.product(logits.T, logits), native.product(logits, logits.T)]
+        results.append([*attend(tensors, [300, 1, 199], grad), *native.softmax_in_place(logits), logits, *products])
     torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
 
 

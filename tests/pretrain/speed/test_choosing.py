@@ -12,7 +12,7 @@ import torch
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import InputError, LaunchError
 from launcher.pretrain.build import build_trainer
-from launcher.pretrain.model.onednn import OneDnnLinear
+from launcher.pretrain.model import native
 from launcher.pretrain.speed import choosing, compiling, timing
 from launcher.runs.speed import SpeedRecord
 from launcher.sizing.memory import estimate_memory
@@ -38,7 +38,7 @@ def set_memory(monkeypatch, size):
 
 
 def set_rates(monkeypatch, **rates):
-    monkeypatch.setattr(timing, "_time_alone", lambda _: rates)
+    monkeypatch.setattr(timing, "_time_alone", lambda _, libraries: {name: rates.get(name, 1.0) for name in libraries})
 
 
 def test_only_the_bundled_entry_point_gets_auto(dry, fm):
@@ -103,7 +103,7 @@ def test_what_the_user_sets_wins(monkeypatch, capfd):
 
 def test_the_library_goes_by_one_timing_that_all_runs_share(monkeypatch):
     def uses_onednn(run):
-        return isinstance(trainer(run).model.hf_model.model.layers[0].mlp.up_proj, OneDnnLinear)
+        return getattr(trainer(run).model.hf_model.model.layers[0].mlp.up_proj, "library", None) == "onednn"
 
     set_rates(monkeypatch, torch=1e9, onednn=2e9)
     assert uses_onednn("first")
@@ -114,6 +114,17 @@ def test_the_library_goes_by_one_timing_that_all_runs_share(monkeypatch):
     kept.write_text("{")
     assert not uses_onednn("third")
     assert json.loads(kept.read_text())["flops_per_s"]["torch"] == 2e9
+
+
+@pytest.mark.skipif(not native.suits_processor(), reason="needs AVX2")
+def test_our_own_product_is_timed_only_for_a_run_that_compiles(monkeypatch, capfd):
+    set_rates(monkeypatch, torch=1e9, onednn=2e9, native=3e9)
+    assert trainer("short", **AUTO).speed.choices.matmul_library == "onednn"
+    assert trainer("long", **AUTO, **LONG).speed.choices.matmul_library == "native"
+    assert "usual library as 1: onednn 2.00, native 3.00" in capfd.readouterr().err
+    assert trainer("short-again", **AUTO).speed.choices.matmul_library == "onednn"
+    monkeypatch.setattr(native, "_library", Mock(side_effect=RuntimeError("no compiler")))
+    assert trainer("elsewhere", **AUTO, **LONG).speed.choices.matmul_library == "onednn"
 
 
 def test_without_a_cache_of_the_users_the_timing_is_kept_in_the_work_folder():
@@ -204,6 +215,7 @@ def test_a_run_that_was_saved_with_no_choices_keeps_its_settings(monkeypatch):
     ("flags", "words"),
     [
         ({"matmul_library": "onednn", "precision": "bf16"}, "for fp32 on a CPU"),
+        ({"matmul_library": "native", "precision": "bf16"}, "native is for fp32 on a CPU"),
         ({"float8": True, "precision": "fp16"}, "does not go with fp16"),
         ({"float8": True, "model": {"dim_model": 24, "dim_ff": 40}}, "multiples of 16"),
     ],

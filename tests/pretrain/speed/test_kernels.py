@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from launcher.pretrain.model import attention, float8, loss, native, onednn
+from launcher.pretrain.model import attention, float8, loss, matmul, native
 from launcher.pretrain.optim import adamw, one_pass
 from launcher.pretrain.speed import choosing, compiling, kernels
 from tests.pretrain.helpers import stop_after
@@ -61,7 +61,7 @@ def test_a_spoiled_path_is_replaced(path, fault, monkeypatch, capfd):
     assert "plain code" not in capfd.readouterr().err
     owner, name, flags = {
         "the CPU's attention kernel": (attention, "cpu_attention", {}),
-        "oneDNN": (onednn.OneDnnLinear, "forward", {"matmul_library": "onednn"}),
+        "oneDNN": (matmul.LibraryLinear, "forward", {"matmul_library": "onednn"}),
         "the compiled block": (compiling, "compiled", {"compile": True}),
         "the float8 product": (float8.TrainingFloat8Linear, "forward", {"float8": True}),
     }[path]
@@ -75,7 +75,7 @@ def test_a_spoiled_path_is_replaced(path, fault, monkeypatch, capfd):
 
 def test_a_wrong_gradient_of_the_head_is_noticed(monkeypatch, capfd):
     expected = train("plain", matmul_library="torch")
-    monkeypatch.setattr(loss, "onednn_weight_grad", spoiled(loss.onednn_weight_grad, FAULTS["forwards"]))
+    monkeypatch.setattr(loss, "_add_weight_grad", spoiled(loss._add_weight_grad, FAULTS["forwards"]))
     assert train(matmul_library="onednn") == pytest.approx(expected, abs=1e-4)
     assert "the loss's fast kernel differs" in capfd.readouterr().err
 
@@ -87,13 +87,15 @@ def test_a_wrong_gradient_of_the_head_is_noticed(monkeypatch, capfd):
         (native, "attention", "our attention kernel in C++"),
         (native, "attention_backward", "our attention kernel in C++"),
         (loss, "softmax_in_place", "the loss's fast kernel"),
+        (native, "product", "our product in C++"),
     ],
-    ids=["attention", "its gradient", "softmax"],
+    ids=["attention", "its gradient", "softmax", "product"],
 )
 def test_a_compiled_run_takes_the_kernels_in_cpp_unless_they_are_spoiled(owner, name, path, monkeypatch, capfd):
     monkeypatch.setattr(compiling, "compiled", lambda forward, any_length: forward)
     flags = {"train_iters": 3, "save": False, "model": {"dim_head": 16}}
     expected = train("plain", **flags)
+    flags["matmul_library"] = "native"
     run = trainer("sound", **flags, compile=True)
     watched = Mock(wraps=getattr(owner, name))
     monkeypatch.setattr(owner, name, watched)

@@ -10,12 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+SOURCES = ("tiles.cpp", "attention.cpp", "product.cpp", "softmax.cpp")
 WIDEST_VECTOR = 16
 """Numbers, with AVX-512."""
 
 
 def suits_processor() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def can_be_built() -> bool:
+    """Builds them, if they suit the processor and are not in the cache."""
+    try:
+        return suits_processor() and bool(_library())
+    except (RuntimeError, OSError):  # The check of a kernel tells the user why.
+        return False
 
 
 def suits_attention(query: Tensor) -> bool:
@@ -54,6 +63,20 @@ def softmax_in_place(logits: Tensor) -> tuple[Tensor, Tensor]:
     return best, log_total
 
 
+def product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """(rows, depth) @ (depth, columns), with no copy of a transposed side. With a `total`, it is added to that."""
+    (rows, depth), columns = left.shape, right.shape[1]
+    out = left.new_empty(rows, columns) if total is None else total
+    if right.shape != (depth, columns) or out.shape != (rows, columns) or not out.is_contiguous():
+        raise ValueError(f"A product cannot take {tuple(left.shape)} and {tuple(right.shape)} into {tuple(out.shape)}.")
+    if not rows * depth * columns:
+        return out.zero_() if total is None else out
+    matrices = [out, *(side if 1 in side.stride() else side.contiguous() for side in (left, right))]
+    strides = (ctypes.c_int64 * 6)(*(stride for matrix in matrices for stride in matrix.stride()))
+    _call("product", matrices, strides, *map(ctypes.c_int64, (rows, depth, columns, total is not None)))
+    return out
+
+
 def _call_attention(name: str, tensors: list[Tensor], logsumexp: Tensor, cu_seqlens: Tensor, scale: float) -> None:
     tokens, heads, head_dim = shape = tensors[0].shape
     if not suits_attention(tensors[0]) or any(one.shape != shape for one in tensors) or logsumexp.shape != shape[:2]:
@@ -62,15 +85,14 @@ def _call_attention(name: str, tensors: list[Tensor], logsumexp: Tensor, cu_seql
     if bounds != sorted(bounds) or (bounds[0], bounds[-1]) != (0, tokens):
         raise ValueError(f"The documents do not cover the {tokens} tokens.")
     sizes = map(ctypes.c_int64, (len(bounds) - 1, heads, head_dim))
-    _call(name, [*tensors, logsumexp], (ctypes.c_int64 * len(bounds))(*bounds), *sizes, ctypes.c_float(scale))
+    dense = [tensor.contiguous() for tensor in (*tensors, logsumexp)]  # Those that it writes are so already.
+    _call(name, dense, (ctypes.c_int64 * len(bounds))(*bounds), *sizes, ctypes.c_float(scale))
 
 
 def _call(name: str, tensors: list[Tensor], *arguments: object) -> None:
-    """Each tensor that the kernel writes must be contiguous already."""
     if any(tensor.dtype != torch.float32 or not tensor.is_cpu for tensor in tensors):
         raise ValueError(f"{name} takes only fp32 on a CPU.")
-    dense = [tensor.contiguous() for tensor in tensors]
-    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in dense]
+    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
     getattr(_library(), name)(*addresses, *arguments, ctypes.c_int64(torch.get_num_threads()))
 
 
@@ -79,6 +101,6 @@ def _library() -> ctypes.CDLL:
     from torch._inductor.codecache import CppCodeCache  # It takes seconds to import.
 
     # As one source, so that torch's headers are read once.
-    sources = (Path(__file__).with_name(name).read_text("utf-8") for name in ("attention.cpp", "softmax.cpp"))
+    sources = (Path(__file__).with_name(name).read_text("utf-8") for name in SOURCES)
     library: ctypes.CDLL = CppCodeCache.load("\n".join(sources))
     return library
