@@ -23,6 +23,8 @@ from launcher.pretrain.optim.adamw import AdamW
 MOMENTUM = 0.95
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+UPDATE_DTYPE = torch.bfloat16
+"""As in torch's. Its rounding magnifies that of the gradients, so layouts agree less closely than with AdamW."""
 SMALLEST_NORM = 1e-7
 ADAMW_RMS = 0.2
 """The usual size of an element of AdamW's update, before the rate."""
@@ -131,7 +133,7 @@ class Muon:
             if own is not None and owner == self.context.rank:
                 whole = own
             else:
-                whole = torch.empty(matrix.shape, dtype=torch.bfloat16, device=self.context.device)
+                whole = torch.empty(matrix.shape, dtype=UPDATE_DTYPE, device=self.context.device)
             if self.context.world_size > 1:
                 dist.broadcast(whole, owner)
             if isinstance(matrix, DTensor):
@@ -143,7 +145,7 @@ class Muon:
         grad, momentum = self.applied_gradient(name), local_shard(self.momentum[name])
         assert grad is not None
         torch.where(skips, momentum, momentum.lerp(grad, 1 - MOMENTUM), out=momentum)
-        return grad.lerp_(momentum, MOMENTUM).to(self.context.device, torch.bfloat16)
+        return grad.lerp_(momentum, MOMENTUM).to(self.context.device, UPDATE_DTYPE)
 
     def _gathered(self, name: str, part: Tensor) -> Tensor:
         matrix = self.matrices[name]

@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.pretrain.build import build_trainer
+from launcher.pretrain.optim import muon
 from tests.pretrain.helpers import LLAMA, export
 from tests.pretrain.model.comparison import assert_same_tensors, gradients, tensors_in
 from tests.pretrain.ranks import call_on_ranks, on_ranks, train_on_ranks
@@ -54,6 +56,21 @@ def test_every_layout_trains_as_one_rank_does_and_each_goes_on_in_the_other(rank
     longer = SHARED | {"train_iters": 6}
     on_ranks = train_on_ranks(ranks, "one", **longer | flags)
     assert train(**longer | on_one_rank(flags)) == pytest.approx(on_ranks, rel=1e-3)
+
+
+def train_with_muon_in_fp32(args):
+    with patch.object(muon, "UPDATE_DTYPE", torch.float32):
+        build_trainer(parse_trainer_args(args)).train()
+
+
+@pytest.mark.slow
+def test_only_muons_bf16_keeps_a_layout_from_one_ranks_very_losses():
+    save_mixture()
+    flags = SHARED | {"optimizer": "muon", "lr": 1e-2, "train_iters": 8, "save": False}
+    train_with_muon_in_fp32(entry_args("one", **flags, batch_size=8))
+    layout = {"ep_size": 2, "tp_size": 2, "batch_size": 4}
+    split = train_on_ranks(4, "run", worker=train_with_muon_in_fp32, **flags, **layout)
+    assert split == pytest.approx(losses("one"), abs=2e-6)
 
 
 @pytest.mark.slow
