@@ -37,14 +37,18 @@ def add_weight_grad(library: MatmulLibrary, total: Tensor, grad_output: Tensor, 
     """The same, added to `total` in place. All are of one type."""
     if library == "onednn":
         return total.add_(onednn_weight_grad(grad_output, inputs))
-    return total.addmm_(grad_output.T, inputs) if library == "torch" else native.product(grad_output.T, inputs, total)
+    if library == "torch":
+        return total.addmm_(grad_output.T, inputs)
+    return cast(Tensor, torch.ops.fmlaunch.native_product_into(grad_output.T, inputs, total))
 
 
 def _native_product(left: Tensor, right: Tensor) -> Tensor:
     return cast(Tensor, torch.ops.fmlaunch.native_product(left, right))
 
 
-# As an operator, it stays within a compiled block. `custom_op` would take longer over each call.
+# As operators, they stay within a compiled block and show in a profile. `custom_op` would take longer over each call.
+torch.library.define("fmlaunch::native_product_into", "(Tensor left, Tensor right, Tensor(a!) total) -> Tensor(a!)")
+torch.library.impl("fmlaunch::native_product_into", "cpu", lambda *matrices: native.product(*matrices))
 torch.library.define("fmlaunch::native_product", "(Tensor left, Tensor right) -> Tensor")
 torch.library.impl("fmlaunch::native_product", "cpu", lambda left, right: native.product(left, right))
 torch.library.register_fake(
