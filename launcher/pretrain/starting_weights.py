@@ -114,7 +114,7 @@ def _from_adapter(
 
 
 def _merged_by_layer(source: str, base: LazyWeights, model: PreTrainedModel) -> LazyWeights | None:
-    """A plain LoRA is merged as each shard is read. None for any other adapter, which takes peft and a whole model."""
+    """A plain LoRA is merged as each shard is read. None for any other adapter, which peft merges block by block."""
     try:
         stored = open_adapter(source, model)
         assert stored.alpha is not None

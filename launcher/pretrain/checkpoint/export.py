@@ -19,14 +19,11 @@ from launcher.config.model import load_model_spec
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from launcher.config.training import Precision
 from launcher.errors import InputError, LaunchError
-from launcher.pretrain.checkpoint.export_files import (
-    json_bytes,
-    new_export,
-    read_weights,
-)
+from launcher.pretrain.checkpoint.export_files import json_bytes, new_export
 from launcher.pretrain.checkpoint.hf_files import HfFiles, write_hf_files
 from launcher.pretrain.checkpoint.layout import SavedLayout
 from launcher.pretrain.checkpoint.load import lazy_weights
+from launcher.pretrain.checkpoint.pt_file import write_pt
 from launcher.pretrain.checkpoint.safetensors_file import SafetensorsFile
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.distributed.parallel_model import ParallelModel
@@ -108,7 +105,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, format: ExportFormat
     with new_export(target, hf_files, mark, ALONE) as export:
         if format == "fm9g":
             with replacing(export.folder / f"fm9g_live_checkpoint-{checkpoint.step}.pt") as file:
-                torch.save(weights_to_fm9g(read_weights(weights, list(weights), layout)), file)
+                write_pt(file, weights_to_fm9g(weights), dtype)
         else:
             export.write_weights(layout, weights)
 

@@ -32,7 +32,7 @@ Part = list[str]
 """The names of weights that are converted together."""
 
 
-def read_weights(weights: LazyWeights, names: list[str], layout: SavedLayout) -> dict[str, Tensor]:
+def _read_weights(weights: LazyWeights, names: list[str], layout: SavedLayout) -> dict[str, Tensor]:
     """On the CPU, in the types that the export has for them."""
     return {name: weights[name].read().to("cpu", layout.weights[name].dtype) for name in names}
 
@@ -107,7 +107,7 @@ class NewExport:
             for path, parts in parts_by_file.items():
                 names = parts[number] if number < len(parts) else []
                 if path == own:
-                    kept = read_weights(weights, names, layout)
+                    kept = _read_weights(weights, names, layout)
                 else:
                     for name in names:
                         weights[name].read()

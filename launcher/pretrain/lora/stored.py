@@ -16,6 +16,7 @@ from launcher.config.lora import ChosenLayers
 from launcher.config.model_folder import ADAPTER_CONFIG_NAME, check_has_peft, local_file
 from launcher.errors import InputError, first_line
 from launcher.pretrain.lora.layers import layers_of, matrix_names
+from launcher.pretrain.model.adapter import PLAIN_STARTS
 from launcher.pretrain.model.fm9g import fm9g_weights_file, name_from_fm9g
 from launcher.pretrain.model.structure import first_and_count
 from launcher.pretrain.model.tensor_files import LazyWeights, open_file
@@ -27,7 +28,6 @@ PEFT_MATRIX = re.compile(r"\.lora_([AB])\.weight$")
 FM9G_MATRIX = re.compile(r"\.lora\.lora_([AB])$")
 # With any of these in peft's config, an adapter computes something else than scale * B @ A, or changes its base.
 VARIANTS = ("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
-PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 MERGE_IT = "Leave lora_r out: the adapter is then merged into its base, and all weights are trained."
 ANOTHER_BASE = "Name the model that it was trained on with --pretrained_model, and the adapter with --resume_ckpt."
 

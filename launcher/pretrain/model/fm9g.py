@@ -18,6 +18,7 @@ from launcher.config.model_folder import fm9g_files
 from launcher.errors import InputError
 from launcher.pretrain.model.recipe import ModelRecipe
 from launcher.pretrain.model.structure import blocks_of
+from launcher.pretrain.model.tensor_files import LazyWeights
 from launcher.sizing.shape import shape_of
 from launcher.storage import JsonObject
 
@@ -94,7 +95,7 @@ def name_from_fm9g(name: str) -> str:
     return name
 
 
-def weights_to_fm9g(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def weights_to_fm9g(weights: LazyWeights) -> LazyWeights:
     """A Llama's or a Granite's tensors, as the old trainer would have saved them."""
     renamed = {}
     for name, tensor in weights.items():

@@ -1,6 +1,9 @@
 import errno
+import functools
 import json
 import os
+import weakref
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from launcher.errors import InputError, LaunchError
 from launcher.pretrain.checkpoint import export_files
+from launcher.pretrain.checkpoint.pt_file import STORAGE_TYPES, write_pt
 from launcher.pretrain.checkpoint.safetensors_file import DTYPE_NAMES, SafetensorsFile
+from launcher.pretrain.model.tensor_files import LazyTensor
 from launcher.runs.integrity import checksum_damage
 from launcher.runs.manifest import ExportMark
 from tests.pretrain.helpers import (
@@ -52,6 +57,28 @@ def test_a_file_that_is_written_in_parts_has_the_librarys_own_bytes():
         file.write({name: tensor})
     contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
     assert Path("ours").read_bytes() == safetensors.torch.save(contiguous, {"format": "pt"})
+
+
+@pytest.mark.parametrize("dtype", STORAGE_TYPES)
+def test_a_pt_file_is_written_a_tensor_at_a_time_and_torch_opens_it(dtype):
+    tensors = {f"{number}.é": torch.randn(3, number) for number in range(12)}
+    tensors |= {"transposed": torch.randn(2, 5).T, "scalar": torch.tensor(2.0)}
+    alive = weakref.WeakSet()
+
+    def read(tensor, _region):
+        assert not alive
+        alive.add((copy := tensor.clone()).untyped_storage())
+        return copy
+
+    with Path("ours.pt").open("wb") as file:
+        lazy = {name: LazyTensor(one.to("meta"), functools.partial(read, one)) for name, one in tensors.items()}
+        write_pt(file, lazy, dtype)
+    for mmap in (False, True):
+        loaded = torch.load("ours.pt", weights_only=True, mmap=mmap)
+        torch.testing.assert_close(loaded, {name: one.to(dtype) for name, one in tensors.items()}, atol=0, rtol=0)
+        assert list(loaded) == list(tensors)
+        assert all(one.data_ptr() % 64 == 0 for one in loaded.values())
+    assert zipfile.ZipFile("ours.pt").testzip() is None
 
 
 def export_in_small_files(args, full_rank):

@@ -1,19 +1,27 @@
 """An adapter's folder starts a run with the loss that peft gives."""
 
+import copy
+import gc
 import importlib.util
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig
+from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_config, get_peft_model
+from transformers import AutoModelForSeq2SeqLM
 
 from launcher.errors import InputError
+from launcher.pretrain.model import adapter
+from launcher.pretrain.model.adapter import KINDS_BY_BLOCK, merge_adapter
+from launcher.pretrain.model.tensor_files import LazyTensor
 from tests.pretrain.lora.helpers import save_base, save_random_adapter
 from tests.pretrain.model.comparison import assert_same_loss_and_gradient, first_step, plain_first_loss, plain_model
 from tests.support.files import write
+from tests.support.pairs import save_encoder_decoder
 from tests.support.tiny_models import tiny_config, tiny_model
 from tests.support.training import as_args, losses, paths, small_flags, train, trainer
 
@@ -62,6 +70,73 @@ def test_other_kinds_of_adapter(config, model_type, changes):
     assert plain_first_loss(plain_model(paths().final), run).item() == pytest.approx(expected, abs=1e-4)
 
 
+KINDS = [
+    *({"peft_type": kind} for kind in KINDS_BY_BLOCK if kind != "ADALORA"),
+    {"peft_type": "ADALORA", "total_step": 9},
+    {"use_dora": True},
+    {"modules_to_save": ["down_proj", "input_layernorm"]},
+    {"modules_to_save": ["layers.1"], "layers_to_transform": [0]},
+    {"rank_pattern": {"q_proj": 3}, "alpha_pattern": {"v_proj": 3}},
+    {"target_parameters": ["mlp.up_proj.weight"]},
+]
+KINDS_THAT_NEED_THE_BASE = [{"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}, {"peft_type": "FROD"}]
+
+
+@pytest.mark.parametrize("kind", KINDS + KINDS_THAT_NEED_THE_BASE, ids=str)
+def test_each_kind_gives_the_weights_of_pefts_own_merge(kind, capfd):
+    layers = {} if kind.get("peft_type") in ("IA3", "LN_TUNING") else {"target_modules": ["q_proj", "v_proj"]}
+    save_adapter(get_peft_config({"peft_type": "LORA"} | layers | kind))
+    expected = PeftModel.from_pretrained(plain_model("base"), "adapter").merge_and_unload().state_dict()
+    base = plain_model("base")
+    ours = trainer(pretrained_model="adapter").model.hf_model.state_dict()
+    torch.testing.assert_close(ours, {name: expected[name] for name in base.state_dict()})
+    assert any(not torch.equal(ours[name], tensor) for name, tensor in base.state_dict().items())
+    assert ("holds the whole model" in capfd.readouterr().err) == (kind in KINDS_THAT_NEED_THE_BASE)
+
+
+def test_a_dora_is_merged_with_two_blocks_in_memory_at_most(monkeypatch):
+    save_adapter(LoraConfig(**LORA, use_dora=True), num_hidden_layers=8)
+    alive, counts, filled_block = weakref.WeakSet(), [], adapter._Merge._filled_block
+
+    def counted(merge, name):
+        assert all(one.untyped_storage().nbytes() == 4 for one in merge.placeholders)
+        assert len(merge.placeholders) == 8 * 7
+        block = filled_block(merge, name)
+        alive.add(block.mlp.up_proj.weight.untyped_storage())
+        counts.append(len(alive))
+        return block
+
+    monkeypatch.setattr(adapter._Merge, "_filled_block", counted)
+    gc.disable()  # It would hide a block that only a cycle keeps.
+    try:
+        trainer(pretrained_model="adapter")
+    finally:
+        gc.enable()
+    assert len(counts) == 3 * 8  # The trial with the adapter, the trial of the merge, and the reading.
+    assert max(counts) <= 2
+
+
+def test_a_dora_of_an_encoder_decoder_is_merged():
+    save_encoder_decoder()
+    base = AutoModelForSeq2SeqLM.from_pretrained("base")
+    adapted = get_peft_model(
+        copy.deepcopy(base), LoraConfig(use_dora=True, init_lora_weights=False, target_modules=["q"])
+    )
+    adapted.save_pretrained("adapter")
+    weights = {name: LazyTensor.of(tensor) for name, tensor in base.state_dict().items()}
+    ours = {name: tensor.read() for name, tensor in merge_adapter("adapter", weights, base, strict=True).items()}
+    torch.testing.assert_close(ours, adapted.merge_and_unload().state_dict())
+
+
+def test_a_dora_that_lacks_a_magnitude_is_refused_even_if_not_strict():
+    save_adapter(LoraConfig(**LORA, use_dora=True))
+    tensors = safetensors.torch.load_file(ADAPTER_FILE)
+    del tensors[next(name for name in tensors if "magnitude" in name)]
+    safetensors.torch.save_file(tensors, ADAPTER_FILE)
+    with pytest.raises(InputError, match=r"not finite|NaNs"):
+        trainer(pretrained_model="adapter", strict_state_dict=0)
+
+
 def test_an_adapter_beside_a_whole_model_is_applied_as_transformers_applies_it():
     save_adapter(LoraConfig(**LORA))
     tiny_model("llama", seed=1).save_pretrained("adapter")
@@ -80,6 +155,12 @@ def test_an_adapter_whose_tensors_have_no_place_is_refused():
     save_adapter(LoraConfig(**LORA))
     safetensors.torch.save_file({"lora_A.weight": torch.zeros(2, 32)}, ADAPTER_FILE)
     with pytest.raises(InputError, match=r"The adapter adapter lacks .* and has an extra"):
+        trainer(pretrained_model="adapter")
+
+
+def test_an_adapter_that_repeats_blocks_is_refused():
+    save_adapter(LoraConfig(**LORA, layer_replication=[[0, 2], [1, 2]]))
+    with pytest.raises(InputError, match="other blocks than its base"):
         trainer(pretrained_model="adapter")
 
 
