@@ -56,8 +56,8 @@ def merge_adapter(adapter: str, base: LazyWeights, model: PreTrainedModel, stric
     by_block = config.peft_type in KINDS_BY_BLOCK and getattr(config, "init_lora_weights", True) in PLAIN_STARTS
     if not by_block and any(parameter.is_meta for parameter in model.parameters()):
         logger.warning(
-            f"peft may need all of the base to build {adapter}, so each rank holds the whole model in fp32 to merge it. "
-            "If that is too much, merge the two yourself, and name the folder that save_pretrained writes."
+            f"peft may need all of the base to build {adapter}, so each rank holds the whole model in fp32 to merge "
+            "it. If that is too much, merge the two yourself, and name the folder that save_pretrained writes."
         )
     with _quietly(), torch.random.fork_rng([]):
         return _Merge(adapter, base, model, list(blocks_of(model)) if by_block else [], strict).weights()

@@ -75,7 +75,10 @@ def test_a_spoiled_path_is_replaced(path, fault, monkeypatch, capfd):
 
 def test_a_wrong_gradient_of_the_head_is_noticed(monkeypatch, capfd):
     expected = train("plain", matmul_library="torch")
-    monkeypatch.setattr(loss, "_add_weight_grad", spoiled(loss._add_weight_grad, FAULTS["forwards"]))
+    sound = matmul.add_weight_grad
+    monkeypatch.setattr(
+        matmul, "add_weight_grad", lambda library, *rest: sound(library, *rest) * (1 if library == "torch" else 1.3)
+    )
     assert train(matmul_library="onednn") == pytest.approx(expected, abs=1e-4)
     assert "the loss's fast kernel differs" in capfd.readouterr().err
 
