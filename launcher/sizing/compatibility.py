@@ -47,7 +47,7 @@ def no_float8_layers() -> InputError:
     problem = (
         f"float8 needs linear layers whose sizes are multiples of {FLOAT8_TILE}, and this model's blocks have none."
     )
-    return InputError(problem, "Leave it off.")
+    return InputError(problem, "Leave it off. Layers of another class, such as GPT-2's Conv1D, do not count.")
 
 
 def check_float8_is_installed(parallel: ParallelSettings) -> None:

@@ -24,14 +24,14 @@ def compiled(forward: Forward, any_length: bool) -> Forward:
     if not any_length:
         return fast
 
-    def with_only_sizes_free(*args: Any, **kwargs: Any) -> Any:
-        # A model's numbers never change, and FlexAttention takes no soft cap that might. With "duck shapes", a first
+    def with_free_sizes(*args: Any, **kwargs: Any) -> Any:
+        # A model's floats never change, and FlexAttention takes no soft cap that might. With "duck shapes", a first
         # batch with as many tokens as the model is wide would give code for that length alone.
-        numbers_fixed = torch._dynamo.config.patch(specialize_int=True, specialize_float=True)
-        with numbers_fixed, shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        floats_fixed = torch._dynamo.config.patch(specialize_float=True)
+        with floats_fixed, shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return fast(*args, **kwargs)
 
-    return with_only_sizes_free
+    return with_free_sizes
 
 
 def apply_activation_checkpointing(block: nn.Module) -> None:

@@ -28,6 +28,15 @@ def test_compilation_keeps_the_losses_and_happens_once(rows, library, backend):
     assert backend.frame_count == 1
 
 
+@pytest.mark.slow
+def test_a_block_that_attention_breaks_in_two_is_not_compiled_again_for_each_length(backend):
+    model = LLAMA | {"model_type": "mistral", "sliding_window": 9}
+    run = trainer(model=model, packing=False, max_length=256, batch_size=16, train_iters=10, compile=True)
+    graphs = backend.frame_count
+    run.train()
+    assert backend.frame_count == graphs > 1
+
+
 def test_code_for_any_length_is_not_tied_to_a_length_that_equals_the_width(backend):
     weight = torch.nn.Parameter(torch.ones(32, 8))
     forward = compiled(lambda hidden: hidden @ weight, any_length=True)
