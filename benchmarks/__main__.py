@@ -25,6 +25,7 @@ USUAL = {
     "token-file": launching.token_file,
     "ranks": many_ranks.run,
     "weights": many_ranks.weights,
+    "launched-weights": many_ranks.launched_weights,
     "data": data.run,
     "chats": chats.run,
     "chat-turns": chats.time_by_turns,

@@ -10,13 +10,14 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks import harness
 from benchmarks.harness import HERE, spread
 
 SHARDS = (64, 256, 2048)
 MODEL = HERE.parent / "model_configs/8b.json"
 MB = 10**6
-MIXTRAL = {"vocab_size": 2000, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
-LAYERS, RANKS = 4, 64
+SIZES = {"vocab_size": 2000, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
+LAYERS, RANKS, REAL_RANKS = 4, 64, 8
 
 
 def in_new_process(function, *args):
@@ -138,11 +139,46 @@ def weights(_options):
     print(f"One rank of {RANKS} grows by {grown:.2f} of what the files grow by, of which {own:.2f} is its own state")
 
 
+def launched_weights(_options):
+    """The largest process of real commands on the CPU, with their allocator's settings and their checks."""
+    Path("text.txt").write_text("some text")
+    flags = {"data": "text.txt", "tokenizer_path": "bytes", "max_length": 32, "batch_size": 1, "train_iters": 1}
+    flags |= {"device": "cpu", "n_gpus": REAL_RANKS, "use_checkpoint": 1}
+    peaks = []
+    for layers in (LAYERS, 10 * LAYERS):
+        size, base = in_new_process(_save_llama_and_dora, layers), f"llama-{layers}"
+        export = ["export", base, "--format=fm9g", f"--output={base}-fm9g"]
+        commands = {
+            "a launch": harness.launch(harness.MEASURED, **flags, pretrained_model=base, model_unique=base)[0],
+            "a launch from a DoRA": harness.launch(harness.MEASURED, **flags, pretrained_model=f"{base}-dora")[0],
+            "an export for FM9G": harness.run([*harness.MEASURED, *harness.FMLAUNCH, *export]),
+        }
+        peaks.append({"the model in fp32": size} | {name: harness.peak_bytes(done) for name, done in commands.items()})
+    for name in peaks[0]:
+        print(f"{name}: {peaks[0][name] / MB:,.0f} MB at {LAYERS} layers, {peaks[1][name] / MB:,.0f} at {10 * LAYERS}")
+    print(f"A rank's own weights, gradients and moments take {4 / REAL_RANKS:.2f} of the model in fp32")
+
+
+def _save_llama_and_dora(layers):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model("llama", **SIZES, num_hidden_layers=layers)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(f"llama-{layers}")
+    model = AutoModelForCausalLM.from_pretrained(f"llama-{layers}")
+    size = 4 * model.num_parameters()
+    get_peft_model(model, LoraConfig(use_dora=True, target_modules="all-linear")).save_pretrained(
+        f"llama-{layers}-dora"
+    )
+    return size
+
+
 def _save_mixtral(layers):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model("mixtral", **MIXTRAL, num_hidden_layers=layers)
+    config = AutoConfig.for_model("mixtral", **SIZES, num_hidden_layers=layers)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(f"mixtral-{layers}")
     return sum(file.stat().st_size for file in Path(f"mixtral-{layers}").glob("*.safetensors"))
 

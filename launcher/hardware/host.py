@@ -1,6 +1,7 @@
 """This host's processor, and the cores and memory that this process may use, which in a job are not the machine's."""
 
 import contextlib
+import ctypes
 import math
 import platform
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+M_MMAP_THRESHOLD = -3
+LARGE_ALLOCATION = 2**18
 
 
 def describe_processor(*fields: str) -> str:
@@ -40,6 +43,16 @@ def usable_cores() -> int:
 def usable_memory() -> int:
     limits = [*_limits("memory.max"), *_limits("memory.limit_in_bytes", "memory")]
     return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits if words[0] != "max")])
+
+
+def map_large_allocations() -> None:
+    """From now on, each goes back to the system when it is freed.
+
+    glibc otherwise puts up to 32 MiB on its heap, where small blocks that stay can keep the gaps from being used again.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(M_MMAP_THRESHOLD, LARGE_ALLOCATION)
 
 
 def _limits(name: str, controller: str = "") -> Iterator[list[str]]:

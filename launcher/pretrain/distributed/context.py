@@ -201,6 +201,10 @@ def init_distributed(parallel: ParallelSettings) -> DistributedContext:
     dims = ParallelDims.of(parallel, int(os.environ.get("WORLD_SIZE", 1)))
     if dims.world_size > MOST_RANKS_CONNECTED_AT_ONCE:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    if device.type == "cpu":
+        # Nothing reads gloo's flight recorder. Its small entries land between the gathered weights of the blocks, whose
+        # memory then cannot be used again: a rank would come to hold several times the whole model.
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         if dims.world_size == 1:

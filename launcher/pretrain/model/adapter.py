@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from launcher import progress
 from launcher.config.model_folder import check_has_peft, check_is_downloaded
 from launcher.errors import InputError, LaunchError, first_line
+from launcher.hardware.host import map_large_allocations
 from launcher.pretrain.distributed.shards import Region
 from launcher.pretrain.model.structure import blocks_of, first_and_count
 from launcher.pretrain.model.tensor_files import LazyTensor, LazyWeights
@@ -59,6 +60,7 @@ def merge_adapter(adapter: str, base: LazyWeights, model: PreTrainedModel, stric
             f"peft may need all of the base to build {adapter}, so each rank holds the whole model in fp32 to merge "
             "it. If that is too much, merge the two yourself, and name the folder that save_pretrained writes."
         )
+    map_large_allocations()  # peft makes and drops a whole matrix for each small one that it keeps.
     with _quietly(), torch.random.fork_rng([]):
         return _Merge(adapter, base, model, list(blocks_of(model)) if by_block else [], strict).weights()
 
@@ -66,7 +68,7 @@ def merge_adapter(adapter: str, base: LazyWeights, model: PreTrainedModel, stric
 def _config_of(adapter: str) -> Any:
     from peft import PeftConfig
 
-    with _explaining_failure(adapter):
+    with _quietly(), _explaining_failure(adapter):
         return PeftConfig.from_pretrained(adapter)
 
 
@@ -96,7 +98,7 @@ class _Merge:
         self.adapter = adapter
         self.base = base
         self.model, self.placeholders = _unfilled_copy(model, base, blocks)
-        self.tuner = _load_adapter(self.model, adapter, strict, has_placeholders=bool(blocks))
+        self.tuner = _load_adapter(self.model, adapter, strict)
         if any(any(one.stride()) for one in self.placeholders):
             raise InputError(f"The adapter {adapter} changes its base in a way that is not known here.", USE_THE_BASE)
         self.blocks = {name: self.model.get_submodule(name) for name in blocks}
@@ -208,15 +210,14 @@ def _unfilled_copy(
     return unfilled, placeholders
 
 
-def _load_adapter(base: PreTrainedModel, adapter: str, strict: bool, has_placeholders: bool) -> Any:
+def _load_adapter(base: PreTrainedModel, adapter: str, strict: bool) -> Any:
     """Changes `base`, and returns peft's tuner."""
     from peft import PeftModel
 
     with _explaining_failure(adapter):
         torch.default_generator.manual_seed(0)  # Some decompositions are random, and all ranks need the same.
         adapted = PeftModel(base, _config_of(adapter), ADAPTER_NAME)
-        # With that option, a matrix that the adapter has whole takes the place of its placeholder.
-        report = adapted.load_adapter(adapter, ADAPTER_NAME, torch_device="cpu", low_cpu_mem_usage=has_placeholders)
+        report = adapted.load_adapter(adapter, ADAPTER_NAME, torch_device="cpu")
 
     differences = []
     if report.missing_keys:

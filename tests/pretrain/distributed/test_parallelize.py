@@ -1,15 +1,19 @@
 """One process against several."""
 
+import pickle
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from launcher.config.trainer_args import parse_trainer_args
+from launcher.pretrain.build import build_trainer
 from tests.pretrain.helpers import LLAMA
 from tests.pretrain.model.comparison import tensors_in
-from tests.pretrain.ranks import on_ranks, train_on_ranks
+from tests.pretrain.ranks import call_on_ranks, on_ranks, train_on_ranks
 from tests.support.files import pairs, write_lines
 from tests.support.tiny_models import tiny_model
-from tests.support.training import evaluations, losses, paths, train
+from tests.support.training import entry_args, evaluations, losses, paths, train
 
 pytestmark = on_ranks
 
@@ -122,3 +126,13 @@ def test_a_last_batch_that_leaves_a_rank_idle_is_trained_on():
 def test_bf16_stays_close():
     split = train_on_ranks(2, "split", **COMMON | {"batch_size": 4}, precision="bf16", tp_size=2)
     assert split == pytest.approx(train_on_one_rank(), abs=0.05)
+
+
+def collectives_on_record(args):
+    build_trainer(parse_trainer_args(args))
+    return len(pickle.loads(torch._C._distributed_c10d._dump_fr_trace()).get("entries", ()))
+
+
+def test_cpu_ranks_keep_no_record_of_their_collectives():
+    """Its entries would keep the memory of every gathered block from being used again."""
+    assert call_on_ranks(2, collectives_on_record, entry_args(n_gpus=2)) == [0, 0]

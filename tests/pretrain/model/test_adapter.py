@@ -94,6 +94,16 @@ def test_each_kind_gives_the_weights_of_pefts_own_merge(kind, capfd):
     assert ("holds the whole model" in capfd.readouterr().err) == (kind in KINDS_THAT_NEED_THE_BASE)
 
 
+def test_an_adapter_in_bf16_with_a_tied_head_of_its_own_is_merged():
+    ends = {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}
+    save_adapter(LoraConfig(**LORA, **ends, use_dora=True), tie_word_embeddings=True)
+    tensors = safetensors.torch.load_file(ADAPTER_FILE)
+    safetensors.torch.save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, ADAPTER_FILE)
+    run = first_step("adapter")
+    expected = plain_first_loss(PeftModel.from_pretrained(plain_model("base"), "adapter"), run).item()
+    assert losses()[0] == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_dora_is_merged_with_two_blocks_in_memory_at_most(monkeypatch):
     save_adapter(LoraConfig(**LORA, use_dora=True), num_hidden_layers=8)
     alive, counts, filled_block = weakref.WeakSet(), [], adapter._Merge._filled_block
