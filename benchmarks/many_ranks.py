@@ -130,7 +130,7 @@ def weights(_options):
     """A Mixtral, whose files have a matrix for each expert, and whose tensors in memory are stacks of them."""
     peaks, sizes = [], []
     for layers in (LAYERS, 10 * LAYERS):
-        sizes.append(in_new_process(_save_mixtral, layers))
+        sizes.append(in_new_process(_save_model, "mixtral", layers))
         peaks.append(in_new_process(_load_and_export, layers))
         read, exported = (f"{peak / MB:,.0f} MB" for peak in peaks[-1])
         print(f"{layers} layers, {sizes[-1] / MB:,.0f} MB of files: a peak of {read} once read, {exported} exported")
@@ -160,27 +160,26 @@ def launched_weights(_options):
 
 
 def _save_llama_and_dora(layers):
-    import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    config = AutoConfig.for_model("llama", **SIZES, num_hidden_layers=layers)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(f"llama-{layers}")
+    _save_model("llama", layers)
     model = AutoModelForCausalLM.from_pretrained(f"llama-{layers}")
     size = 4 * model.num_parameters()
-    get_peft_model(model, LoraConfig(use_dora=True, target_modules="all-linear")).save_pretrained(
-        f"llama-{layers}-dora"
-    )
+    adapted = get_peft_model(model, LoraConfig(use_dora=True, target_modules="all-linear"))
+    adapted.save_pretrained(f"llama-{layers}-dora")
     return size
 
 
-def _save_mixtral(layers):
+def _save_model(model_type, layers):
+    """Returns the size of its files."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model("mixtral", **SIZES, num_hidden_layers=layers)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(f"mixtral-{layers}")
-    return sum(file.stat().st_size for file in Path(f"mixtral-{layers}").glob("*.safetensors"))
+    folder = Path(f"{model_type}-{layers}")
+    config = AutoConfig.for_model(model_type, **SIZES, num_hidden_layers=layers)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def _load_and_export(layers):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from launcher import progress
-from launcher.pretrain.model.tensor_files import LazyWeights
+from launcher.pretrain.model.tensor_files import LazyWeights, bytes_of
 
 ALIGNMENT = 64
 """Of each record's bytes, which a reader may map into memory."""
@@ -47,7 +47,7 @@ def write_pt(file: IO[bytes], weights: LazyWeights, dtype: torch.dtype) -> None:
                 out.write(text.encode())
         for number, tensor in enumerate(weights.values()):
             with record(f"data/{number}") as out:
-                out.write(tensor.read().to(dtype).contiguous().flatten().view(torch.uint8).numpy().data)
+                out.write(bytes_of(tensor.read().to(dtype)))
             progress.report(phase=progress.current_phase())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from launcher.pretrain.model.tensor_files import bytes_of
 from launcher.retry import retrying
 
 # In the library's order, the widest first, which keeps every tensor aligned.
@@ -54,7 +55,7 @@ class SafetensorsFile:
                 for name, tensor in tensors.items():
                     assert (tensor.shape, tensor.dtype) == (self.tensors[name].shape, self.tensors[name].dtype)
                     file.seek(self._offsets[name])
-                    file.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+                    file.write(bytes_of(tensor))
                 file.flush()
                 os.fsync(file.fileno())
 

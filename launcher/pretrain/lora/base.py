@@ -4,7 +4,6 @@ import os
 import zlib
 from pathlib import Path
 
-import torch
 from transformers import PreTrainedModel
 
 from launcher import progress
@@ -13,7 +12,7 @@ from launcher.errors import InputError
 from launcher.pretrain.checkpoint.load import lazy_weights
 from launcher.pretrain.distributed.context import DistributedContext
 from launcher.pretrain.model.structure import stored_tensors
-from launcher.pretrain.model.tensor_files import LazyWeights
+from launcher.pretrain.model.tensor_files import LazyWeights, bytes_of
 from launcher.pretrain.model.tying import untie_as_stored
 from launcher.pretrain.model.weights import matching_tensors, open_weights, shapes_of
 from launcher.runs.checkpoints import Checkpoint, read_checkpoint
@@ -42,8 +41,7 @@ def identify(name: str, weights: LazyWeights, context: DistributedContext) -> Ba
         checksums: dict[str, object] = {}
         for key in sorted(weights)[context.rank :: context.world_size]:
             tensor = weights[key].read()
-            content = tensor.contiguous().flatten().view(torch.uint8).numpy().data
-            checksums[key] = str(tensor.dtype), tuple(tensor.shape), zlib.crc32(content)
+            checksums[key] = str(tensor.dtype), tuple(tensor.shape), zlib.crc32(bytes_of(tensor))
             progress.report(phase=progress.current_phase())
         return checksums
 

@@ -62,7 +62,7 @@ def merge_adapter(adapter: str, base: LazyWeights, model: PreTrainedModel, stric
         )
     map_large_allocations()  # peft makes and drops a whole matrix for each small one that it keeps.
     with _quietly(), torch.random.fork_rng([]):
-        return _Merge(adapter, base, model, list(blocks_of(model)) if by_block else [], strict).weights()
+        return _Merge(adapter, config, base, model, list(blocks_of(model)) if by_block else [], strict).weights()
 
 
 def _config_of(adapter: str) -> Any:
@@ -92,13 +92,13 @@ def _quietly() -> Iterator[None]:
 
 class _Merge:
     def __init__(
-        self, adapter: str, base: LazyWeights, model: PreTrainedModel, blocks: list[str], strict: bool
+        self, adapter: str, config: Any, base: LazyWeights, model: PreTrainedModel, blocks: list[str], strict: bool
     ) -> None:
         """`blocks` are those that get placeholders."""
         self.adapter = adapter
         self.base = base
         self.model, self.placeholders = _unfilled_copy(model, base, blocks)
-        self.tuner = _load_adapter(self.model, adapter, strict)
+        self.tuner = _load_adapter(self.model, adapter, config, strict)
         if any(any(one.stride()) for one in self.placeholders):
             raise InputError(f"The adapter {adapter} changes its base in a way that is not known here.", USE_THE_BASE)
         self.blocks = {name: self.model.get_submodule(name) for name in blocks}
@@ -210,13 +210,13 @@ def _unfilled_copy(
     return unfilled, placeholders
 
 
-def _load_adapter(base: PreTrainedModel, adapter: str, strict: bool) -> Any:
+def _load_adapter(base: PreTrainedModel, adapter: str, config: Any, strict: bool) -> Any:
     """Changes `base`, and returns peft's tuner."""
     from peft import PeftModel
 
     with _explaining_failure(adapter):
         torch.default_generator.manual_seed(0)  # Some decompositions are random, and all ranks need the same.
-        adapted = PeftModel(base, _config_of(adapter), ADAPTER_NAME)
+        adapted = PeftModel(base, config, ADAPTER_NAME)
         report = adapted.load_adapter(adapter, ADAPTER_NAME, torch_device="cpu")
 
     differences = []

@@ -47,6 +47,11 @@ LazyWeights = dict[str, LazyTensor]
 """By name."""
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Its numbers in order, as a file holds them. Those of a contiguous tensor are not copied."""
+    return tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data
+
+
 def download_adapter_config(model: str) -> bool:
     """Whether `model` is an adapter on the hub. If so, the cache now has what `adapter_base` reads."""
     if not is_hub_name(model):

@@ -121,12 +121,12 @@ def _compile_blocks(
 ) -> Collator | None:
     """Returns the collator that suits the compiled blocks, or None if they stay plain."""
     parallel, context, rows = chooser.job.parallel, model.context, chooser.layout.batch_size
-    # Padding would shift the random numbers that dropout draws.
-    may_pad = context.run_on_main(chooser.fill) >= LEAST_FILL and not has_dropout(model, collator)
-    must_pad = context.dims.tp > 1  # torch's compiler fails on split layers of any length.
     if parallel.compile == "auto" and traits.isolation is not Isolation.VARLEN:
         logger.info("compile auto: off after all, since this model cannot use our attention")
         return None
+    # Padding would shift the random numbers that dropout draws.
+    may_pad = context.run_on_main(chooser.fill) >= LEAST_FILL and not has_dropout(model, collator)
+    must_pad = context.dims.tp > 1  # torch's compiler fails on split layers of any length.
     if parallel.compile == "auto" and must_pad and not may_pad:
         logger.info("compile auto: off after all; with tp_size it pads, which suits neither short rows nor dropout")
         return None
