@@ -50,7 +50,7 @@ def test_attention_has_the_gradients_of_a_masked_row(seed):
 
 def laid_out(rows, columns, dice):
     """A random matrix among NaNs, which would spoil a product that read past its edges."""
-    is_transposed, step, margin = dice.random() < 0.5, dice.choice([1, 1, 1, 2]), dice.choice([0, 3])
+    is_transposed, step, margin = dice.random() < 0.5, dice.choice([1, 1, 1, 2]), dice.choice([0, 0, 3, 16])
     outer, inner = (columns, rows) if is_transposed else (rows, columns)
     matrix = torch.full((outer + margin, inner * step + margin), torch.nan)[:outer, : inner * step : step].normal_()
     return matrix.T if is_transposed else matrix
@@ -62,7 +62,7 @@ def test_a_product_of_any_size_and_layout_is_torchs(seed, request):
     dice = random.Random(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(1 + seed % 5)
-    edges = [0, 1, 2, 5, 6, 7, 8, 15, 16, 17, 63, 64, 65, 95, 96, 97, 255, 256, 257, 512, 513]
+    edges = [0, 1, 2, 5, 6, 7, 8, 13, 14, 15, 16, 17, 63, 64, 65, 128, 255, 256, 257, 512, 513, 704, 1024]
     for _ in range(30):
         rows, depth, columns = (dice.choice([*edges, dice.randrange(1200)]) for _ in range(3))
         left, right = laid_out(rows, depth, dice), laid_out(depth, columns, dice)

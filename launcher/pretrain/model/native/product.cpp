@@ -18,80 +18,85 @@ int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; 
 // The size of each of `parts` nearly equal parts, as a multiple of `unit`.
 int64_t even_part(int64_t size, int64_t parts, int64_t unit) { return parts_of(parts_of(size, parts), unit) * unit; }
 
-// A block of the right side, strip after strip, so that a tile reads it in order.
+// A block of the right side, in strips. They are copied one after the other, so that a tile reads its own in order.
 struct RightBlock {
-  Scratch strips{BLOCK_DEPTH * BLOCK_COLUMNS / STRIP, STRIP};
+  Scratch copy{BLOCK_DEPTH * BLOCK_COLUMNS / STRIP, STRIP};
+  Matrix first_strip;
+  int64_t column_stride;
 
-  Matrix strip(int64_t column, int64_t depth) const { return {strips.data + column * depth, STRIP}; }
+  Matrix strip(int64_t column) const { return {first_strip.data + column * column_stride, first_strip.row_stride}; }
   void load(Matrix right, int64_t depth, int64_t columns) {
+    // The copy gains nothing where the block spans less than the cache, and a strip is several cache lines wide.
+    bool is_compact = right.row_stride < 2 * BLOCK_COLUMNS && right.row_stride % CACHE_LINE == 0;
+    if (right.column_stride == 1 && is_compact && STRIP > CACHE_LINE && columns % STRIP == 0) {
+      first_strip = right, column_stride = 1;
+      return;
+    }
+    first_strip = copy, column_stride = depth;
     if (right.column_stride != 1) {
       for (int64_t column = 0; column < columns; column += STRIP)
-        transpose(strip(column, depth), right.from(0, column).transposed(), std::min(STRIP, columns - column), depth);
+        transpose(strip(column), right.from(0, column).transposed(), std::min(STRIP, columns - column), depth);
       return;
     }
     for (int64_t k = 0; k < depth; k++)
       for (int64_t column = 0; column < columns; column += LANES) {
         __builtin_prefetch(right.at(k + 4, column));
         Vec numbers = Vec::loadu(right.at(k) + column, std::min(LANES, columns - column));
-        numbers.store(strip(column / STRIP * STRIP, depth).at(k) + column % STRIP);
+        numbers.store(strip(column / STRIP * STRIP).at(k) + column % STRIP);
       }
   }
 };
 
-// One tile's rows of a left side whose rows are contiguous.
+// The two kinds of left side. Of the tile whose first row is at `left`, `fetcher` gives the chore that gets it ready
+// during the tile before, which needs FETCHED_ROWS to be there. `tile` then gives it, or else copies its `rows`.
+constexpr int64_t FETCHED_ROWS = 8;
+
+// Its rows are contiguous, and are read where they lie.
 struct LeftRows {
-  static constexpr int64_t ROWS = TILE_ROWS, STRIDE = BLOCK_DEPTH + CACHE_LINE;
-  Scratch copy{ROWS, STRIDE};
+  Scratch copy{TILE_ROWS, BLOCK_DEPTH};
 
-  Matrix tile(int64_t) const { return {copy.data, STRIDE}; }
-  void load(Matrix left, int64_t rows, int64_t depth) {
-    for (int64_t row = 0; row < rows; row++)
-      for (int64_t k = 0; k < depth; k += LANES)
-        Vec::loadu(left.at(row) + k, std::min(LANES, depth - k)).store(copy.at(row) + k);
+  auto fetcher(Matrix left) const {
+    return [=](int64_t k) {
+      if (k % 2 == 0) __builtin_prefetch(left.at(k / 2 % FETCHED_ROWS) + k / CACHE_LINE * CACHE_LINE, 0, 2);
+    };
+  }
+  Matrix tile(Matrix left, int64_t rows, int64_t depth, bool) {
+    if (rows >= TILE_ROWS) return {left.data, left.row_stride};
+    for (int64_t row = 0; row < rows; row++) std::copy_n(left.at(row), depth, copy.at(row));
+    return {copy.data, BLOCK_DEPTH};
   }
 };
 
-// Several tiles' rows of a transposed left side: enough to use all of each cache line that is read.
+// It is transposed, so a tile has a few numbers in each of many cache lines. They are gathered.
 struct LeftColumns {
-  static constexpr int64_t TILES = 16, ROWS = TILES * TILE_ROWS, PADDED_ROWS = 8;
-  static constexpr int64_t STRIDE = BLOCK_DEPTH * PADDED_ROWS + CACHE_LINE;
-  Scratch copy{TILES, STRIDE};
+  Scratch copies{2, BLOCK_DEPTH * FETCHED_ROWS};
+  float *current = copies.at(0), *next = copies.at(1);
 
-  Matrix tile(int64_t row) const { return {copy.data + row / TILE_ROWS * STRIDE, 1, PADDED_ROWS}; }
-  void load(Matrix left, int64_t rows, int64_t depth) {
-    for (int64_t k = 0; k < depth; k++) {
-      const float* column = left.at(0, k);
-      float* to = tile(0).at(0, k);
-      int64_t row = 0;
-      for (; row + PADDED_ROWS <= rows; row += TILE_ROWS, to += STRIDE)
-        std::memcpy(to, column + row, PADDED_ROWS * sizeof(float));
-      for (; row < rows; row++) *tile(row).at(row % TILE_ROWS, k) = column[row];
+  auto fetcher(Matrix left) const {
+    return [=, to = next](int64_t k) {
+      std::memcpy(to + k * FETCHED_ROWS, left.at(0, k), FETCHED_ROWS * sizeof(float));
+      __builtin_prefetch(left.at(0, k) + 2 * CACHE_LINE, 0, 2);
+    };
+  }
+  Matrix tile(Matrix left, int64_t rows, int64_t depth, bool is_fetched) {
+    std::swap(current, next);
+    for (int64_t k = 0; k < depth && !is_fetched; k++) {
+      __builtin_prefetch(left.at(0, k) + CACHE_LINE, 0, 2);
+      for (int64_t row = 0; row < std::min<int64_t>(rows, TILE_ROWS); row++)
+        current[k * FETCHED_ROWS + row] = *left.at(row, k);
     }
+    return {current, 1, FETCHED_ROWS};
   }
 };
 
-// Asks for the left side's next rows, a little before each tile, so that they have arrived when they are loaded.
-struct Prefetcher {
-  Matrix next;
-  int64_t runs, length, runs_per_tile, run = 0;
-
-  Prefetcher(Matrix left, int64_t rows, int64_t depth, int64_t tiles) : next(left), runs(rows), length(depth) {
-    if (left.column_stride != 1) next = left.transposed(), std::swap(runs, length);
-    runs_per_tile = parts_of(runs, tiles);
-  }
-  void advance() {
-    for (int64_t end = std::min(run + runs_per_tile, runs); run < end; run++)
-      for (int64_t i = 0; i < length; i += CACHE_LINE) __builtin_prefetch(next.at(run) + i, 0, 2);
-  }
-};
-
-// At most a whole tile. Past its rows and columns, the sides hold whatever they held before.
+// At most a whole tile. Past its rows and columns, the copies of the sides hold whatever they held before.
+template <typename Chore = Nothing>
 C10_ALWAYS_INLINE void multiply_any_tile(Mode mode, Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth,
-                                         int64_t columns) {
+                                         int64_t columns, Chore meanwhile = {}) {
   if (rows >= TILE_ROWS && columns >= STRIP)
-    return multiply_tile<TILE_ROWS, TILE_VECTORS>(mode, out, left, right, depth);
+    return multiply_tile<TILE_ROWS, TILE_VECTORS>(mode, out, left, right, depth, meanwhile);
   float whole[TILE_ROWS][STRIP];
-  multiply_tile<TILE_ROWS, TILE_VECTORS>(SET, {whole[0], STRIP}, left, right, depth);
+  multiply_tile<TILE_ROWS, TILE_VECTORS>(SET, {whole[0], STRIP}, left, right, depth, meanwhile);
   for (int64_t row = 0; row < std::min<int64_t>(TILE_ROWS, rows); row++)
     for (int64_t column = 0; column < std::min(STRIP, columns); column++)
       out.at(row)[column] = whole[row][column] + (mode == ADD ? out.at(row)[column] : 0);
@@ -99,20 +104,18 @@ C10_ALWAYS_INLINE void multiply_any_tile(Mode mode, Matrix out, Matrix left, Mat
 
 template <typename Left>
 void multiply_block(Mode mode, Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, int64_t columns) {
-  static thread_local Left some_rows;
+  static thread_local Left tiles;
   static thread_local RightBlock block;
   block.load(right, depth, columns);
-  for (int64_t first = 0; first < rows; first += Left::ROWS) {
-    int64_t count = std::min(Left::ROWS, rows - first);
-    some_rows.load(left.from(first), count, depth);
-    int64_t tiles = parts_of(count, TILE_ROWS) * parts_of(columns, STRIP);
-    Prefetcher prefetcher(left.from(first + count), std::min(Left::ROWS, rows - first - count), depth, tiles);
-    for (int64_t row = 0; row < count; row += TILE_ROWS)
-      for (int64_t column = 0; column < columns; column += STRIP) {
-        prefetcher.advance();
-        multiply_any_tile(mode, out.from(first + row, column), some_rows.tile(row), block.strip(column, depth),
-                          count - row, depth, columns - column);
-      }
+  bool is_fetched = false;
+  for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+    Matrix tile = tiles.tile(left.from(row), rows - row, depth, is_fetched);
+    is_fetched = row + TILE_ROWS + FETCHED_ROWS <= rows;
+    if (is_fetched)
+      multiply_any_tile(mode, out.from(row), tile, block.strip(0), rows - row, depth, columns,
+                        tiles.fetcher(left.from(row + TILE_ROWS)));
+    for (int64_t column = is_fetched ? STRIP : 0; column < columns; column += STRIP)
+      multiply_any_tile(mode, out.from(row, column), tile, block.strip(column), rows - row, depth, columns - column);
   }
 }
 

@@ -26,8 +26,14 @@ struct Matrix {
 
 enum Mode { SET, ADD };
 
-template <int ROWS, int VECTORS>
-C10_ALWAYS_INLINE void multiply_tile(Mode mode, Matrix out, Matrix left, Matrix right, int64_t depth) {
+struct Nothing {
+  void operator()(int64_t) const {}
+};
+
+// `meanwhile` is called for each step of the depth. The arithmetic hides the time of a load or two.
+template <int ROWS, int VECTORS, typename Chore = Nothing>
+C10_ALWAYS_INLINE void multiply_tile(Mode mode, Matrix out, Matrix left, Matrix right, int64_t depth,
+                                     Chore meanwhile = {}) {
   Vec sums[ROWS][VECTORS];
 #pragma GCC unroll 24
   for (int i = 0; i < ROWS * VECTORS; i++) {
@@ -36,6 +42,7 @@ C10_ALWAYS_INLINE void multiply_tile(Mode mode, Matrix out, Matrix left, Matrix 
   }
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; k++) {
+    meanwhile(k);
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * VECTORS; i++) {
       Vec& sum = sums[i / VECTORS][i % VECTORS];
