@@ -89,17 +89,31 @@ struct LeftColumns {
   }
 };
 
-// At most a whole tile. Past its rows and columns, the copies of the sides hold whatever they held before.
+// Less than a whole tile, with no more vectors than its columns need: an adapter's products have no other tiles. Past
+// its rows and columns, the copies of the sides hold whatever they held before.
+template <int VECTORS, typename Chore>
+void multiply_edge(Mode mode, Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, int64_t columns,
+                   Chore meanwhile) {
+  if constexpr (VECTORS > 1)
+    if (columns <= VECTORS / 2 * LANES)
+      return multiply_edge<VECTORS / 2>(mode, out, left, right, rows, depth, columns, meanwhile);
+  float whole[TILE_ROWS][STRIP];
+  multiply_tile<TILE_ROWS, VECTORS>(SET, {whole[0], STRIP}, left, right, depth, meanwhile);
+  for (int64_t row = 0; row < std::min<int64_t>(TILE_ROWS, rows); row++)
+    for (int64_t column = 0; column < std::min(STRIP, columns); column += LANES) {
+      int64_t count = std::min(LANES, columns - column);
+      Vec sum = Vec::loadu(whole[row] + column);
+      (mode == ADD ? sum + Vec::loadu(out.at(row) + column, count) : sum).store(out.at(row) + column, count);
+    }
+}
+
 template <typename Chore = Nothing>
 C10_ALWAYS_INLINE void multiply_any_tile(Mode mode, Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth,
                                          int64_t columns, Chore meanwhile = {}) {
   if (rows >= TILE_ROWS && columns >= STRIP)
-    return multiply_tile<TILE_ROWS, TILE_VECTORS>(mode, out, left, right, depth, meanwhile);
-  float whole[TILE_ROWS][STRIP];
-  multiply_tile<TILE_ROWS, TILE_VECTORS>(SET, {whole[0], STRIP}, left, right, depth, meanwhile);
-  for (int64_t row = 0; row < std::min<int64_t>(TILE_ROWS, rows); row++)
-    for (int64_t column = 0; column < std::min(STRIP, columns); column++)
-      out.at(row)[column] = whole[row][column] + (mode == ADD ? out.at(row)[column] : 0);
+    multiply_tile<TILE_ROWS, TILE_VECTORS>(mode, out, left, right, depth, meanwhile);
+  else
+    multiply_edge<TILE_VECTORS>(mode, out, left, right, rows, depth, columns, meanwhile);
 }
 
 template <typename Left>
