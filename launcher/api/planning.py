@@ -120,7 +120,7 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
         hint += "; but not with code of their own, or with experts in only some layers."
         raise UnknownShape(f"Cannot judge this {model.config['model_type']} model.", hint)
     check_speed_settings(job.parallel, work.precision, on_gpu=True, capability=gpu.capability)
-    check_float8_layers(job.parallel, work.shape)
+    check_float8_layers(job.parallel, model.config, work.shape)
     return forecast(work, job.batch, job.checkpoint, gpu, plan.topology.nnodes, assumed)
 
 

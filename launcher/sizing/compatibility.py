@@ -15,6 +15,8 @@ OLDEST_FLOAT8_GPU = (8, 9)
 """Ada's compute capability."""
 FLOAT8_TILE = 16
 """A GPU multiplies in float8 only where both sizes of the weight are multiples of this."""
+CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt")
+"""Their blocks have no nn.Linear, which is all that torchao converts."""
 
 
 def check_speed_settings(
@@ -34,8 +36,10 @@ def check_speed_settings(
         raise InputError("float8 does not go with tp_size above 1.", "Shard the model instead, or leave float8 off.")
 
 
-def check_float8_layers(parallel: ParallelSettings, shape: Shape | None) -> None:
-    """A shape that is not known is left to the trainer."""
+def check_float8_layers(parallel: ParallelSettings, config: JsonObject, shape: Shape | None) -> None:
+    """Any other family whose shape is not known is left to the trainer."""
+    if parallel.float8 and config.get("model_type") in CONV1D_FAMILIES and "auto_map" not in config:
+        raise no_float8_layers()
     if not (parallel.float8 and shape):
         return
     others = shape.query_width, shape.kv_width, shape.ffn  # Each layer has the width on its other side.

@@ -154,8 +154,9 @@ def test_what_the_launch_would_refuse_is_not_said_to_fit(fm, flags, message):
     assert (refused.status, message in refused.err) == (2, True), refused.err
 
 
-def test_float8_with_no_layer_for_it_is_refused_before_the_launch(fm):
-    refused = fm("--config=tiny", "--float8", "--model_config", write("odd.json", FM9G["small"] | {"dim_model": 72}))
+@pytest.mark.parametrize("model", [FM9G["small"] | {"dim_model": 72}, {"model_type": "gpt2"}], ids=["odd", "Conv1D"])
+def test_float8_with_no_layer_for_it_is_refused_before_the_launch(fm, model):
+    refused = fm("--config=tiny", "--float8", "--model_config", write("odd.json", model))
     assert (refused.status, "multiples of 16" in refused.err, os.path.exists("data/checkpoints")) == (2, True, False)
 
 
