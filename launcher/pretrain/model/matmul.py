@@ -4,6 +4,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from launcher.config.training import MatmulLibrary
 from launcher.pretrain.model import native
@@ -77,19 +78,34 @@ class _LinearFunction(torch.autograd.Function):
         return None, grad_inputs, grad_weight, grad_bias
 
 
+def _with_gradient(library: MatmulLibrary, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return cast(Tensor, _LinearFunction.apply(library, inputs, weight, bias))  # type: ignore[no-untyped-call]
+
+
 class LibraryLinear(nn.Linear):
     library: MatmulLibrary
 
     def forward(self, input: Tensor) -> Tensor:
-        output = _LinearFunction.apply(self.library, input, self.weight, self.bias)  # type: ignore[no-untyped-call]
-        return cast(Tensor, output)
+        return _with_gradient(self.library, input, self.weight, self.bias)
+
+
+class LibraryConv1D(Conv1D):  # type: ignore[misc]
+    """GPT-2's linear layer, whose weight is (in, out)."""
+
+    library: MatmulLibrary
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _with_gradient(self.library, x, self.weight.T, self.bias)
+
+
+_WITH_LIBRARY: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: LibraryLinear, Conv1D: LibraryConv1D}
 
 
 def apply_library(library: MatmulLibrary, block: nn.Module) -> None:
     """Makes the block's linear layers use it. They must compute in fp32, on a CPU."""
     for module in block.modules():
-        if type(module) is nn.Linear:
+        if type(module) in _WITH_LIBRARY:
             # A new module in its place would lose its hooks, and FSDP would go on filling the old one. torch's own
             # fully_shard and parametrize change a module's class in the same way.
-            module.__class__ = LibraryLinear
+            module.__class__ = _WITH_LIBRARY[type(module)]
             cast(LibraryLinear, module).library = library
