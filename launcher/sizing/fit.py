@@ -70,7 +70,7 @@ def workload_of(
     if parallel.compile == "auto" and gpu:
         tokens = job.batch.train_iters * layout.global_batch_size * work.max_length / dims.world_size
         flops = None if job.batch.epochs else tokens * work.flops_per_token
-        pays = compiling_pays(flops, (gpu.tflops or USUAL_TFLOPS) * 1e12, on_gpu=True)
+        pays = compiling_pays(flops, (gpu.tflops or USUAL_TFLOPS) * 1e12)
         compiles = parallel.float8 or (pays and not why_not_compile(parallel, shape, precision, on_gpu=True))
     offload = resolve_offload(parallel, work.state_bytes, dims, gpu.memory_bytes if gpu else None)
     can_split_rows = not rope_by_length(model.config, work.max_length)

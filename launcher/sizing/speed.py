@@ -11,20 +11,17 @@ from launcher.sizing.policy import usual_loss_chunk
 from launcher.sizing.shape import Shape
 from launcher.sizing.workload import Workload
 
-# Compiling takes up to a minute, and saves a quarter of a GPU's time or a tenth of a CPU's. These are seconds of the
-# run's arithmetic at the device's best rate, which is about half of its real time.
-COMPILING_PAYS_AFTER_GPU_S = 120
-COMPILING_PAYS_AFTER_CPU_S = 300
+COMPILING_PAYS_AFTER_S = 120
+"""Of the run's arithmetic at the device's best rate, which is about half of its real time. Compiling takes up to a
+minute, and saves about a quarter of that time."""
 HOST_MEMORY_SHARE = 0.5
 """What CPU ranks may plan to fill. A host that runs out kills them, so there is no falling back."""
 LARGE_CHUNK_FACTOR = 4
 
 
-def compiling_pays(flops: float | None, flops_per_s: float, on_gpu: bool) -> bool:
+def compiling_pays(flops: float | None, flops_per_s: float) -> bool:
     """`flops` are one rank's in the whole run; None if it has no end."""
-    return flops is None or flops / flops_per_s >= (
-        COMPILING_PAYS_AFTER_GPU_S if on_gpu else COMPILING_PAYS_AFTER_CPU_S
-    )
+    return flops is None or flops / flops_per_s >= COMPILING_PAYS_AFTER_S
 
 
 def why_not_compile(parallel: ParallelSettings, shape: Shape | None, precision: Precision, on_gpu: bool) -> str | None:

@@ -191,9 +191,9 @@ class SpeedChooser:
         rank_tokens = self.layout.global_batch_size * max_length / self.context.world_size
         flops = self._steps * rank_tokens * flops_per_token if self._steps else None
         timing = machine_timing(self.context.device, self.job.paths.cache_dir)
-        rate, on_gpu = timing.best_rate(self.context.device), self.context.on_gpu
+        rate = timing.best_rate(self.context.device)
         # The first test spares a short run the reading of the rows.
-        if not compiling_pays(flops, rate, on_gpu) or not compiling_pays(flops and flops * self.fill(), rate, on_gpu):
+        if not compiling_pays(flops, rate) or not compiling_pays(flops and flops * self.fill(), rate):
             return False, "the run is too short to repay it"
         return True, "the run is long enough to repay it"
 
