@@ -20,11 +20,17 @@ def local_squared_grad_norm(parameters: Iterable[nn.Parameter], context: Distrib
     for parameter in parameters:
         if parameter.grad is not None:
             alike[count_copies(parameter, context.dims), parameter.grad.dtype].append(local_shard(parameter.grad))
-    parts = []
-    for (copies, _), grads in alike.items():
-        norms = torch._foreach_norm(grads, dtype=torch.float32)  # get_total_norm would round them to 16 bits.
-        parts.append(torch.linalg.vector_norm(torch.stack(norms)).double() ** 2 / copies)
+    parts = [_squared_norm(grads) / copies for (copies, _), grads in alike.items()]
     return torch.stack(parts).sum().to(context.device)
+
+
+def _squared_norm(grads: list[Tensor]) -> Tensor:
+    """Of them all, in float64. torch's get_total_norm would round each one's to 16 bits."""
+    if grads[0].is_cpu:
+        # A row at a time. The CPU's kernel keeps a running sum, which falls 1% short over a large embedding.
+        of_rows = (torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32) for grad in grads)
+        return torch.stack([norms.double().square().sum() for norms in of_rows]).sum()
+    return torch.stack(torch._foreach_norm(grads, dtype=torch.float32)).double().square().sum()
 
 
 def clip_divisor(grad_norm: Tensor, max_norm: float) -> Tensor:
