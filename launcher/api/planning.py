@@ -115,12 +115,12 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
         logger.warning(text)
     if not model.config:
         raise UnknownShape(f"Cannot judge {model.name}: its config is not here.", "Pass --model_config FILE.")
+    check_float8_layers(job.parallel, model.config, work.shape if work else None)
     if not work:
         hint = f"Known: FM9G configs, {', '.join([*FAMILIES, *T5_FAMILIES, *BART_FAMILIES])}"
         hint += "; but not with code of their own, or with experts in only some layers."
         raise UnknownShape(f"Cannot judge this {model.config['model_type']} model.", hint)
     check_speed_settings(job.parallel, work.precision, on_gpu=True, capability=gpu.capability)
-    check_float8_layers(job.parallel, model.config, work.shape)
     return forecast(work, job.batch, job.checkpoint, gpu, plan.topology.nnodes, assumed)
 
 

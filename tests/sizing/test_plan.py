@@ -144,19 +144,18 @@ def test_plan_says_when_it_cannot_judge_and_takes_the_detected_card(fm, gpus):
         (["--gpu=A100-40", "--float8"], "8.0 has no float8"),
         (["--gpu=H100", "--float8", "--precision=fp16"], "does not go with fp16"),
         (["--gpu=H100", "--float8", "--tp_size=2"], "does not go with tp_size"),
-        (["--gpu=H100", "--float8", "--model_config=odd.json"], "multiples of 16"),
         (["--gpu=H100", "--matmul_library=onednn"], "is for fp32 on a CPU"),
     ],
 )
 def test_what_the_launch_would_refuse_is_not_said_to_fit(fm, flags, message):
-    write("odd.json", FM9G["small"] | {"dim_model": 72})
     refused = fm("plan", "--config=8b", "--n_gpus=8", *flags)
     assert (refused.status, message in refused.err) == (2, True), refused.err
 
 
 @pytest.mark.parametrize("model", [FM9G["small"] | {"dim_model": 72}, {"model_type": "gpt2"}], ids=["odd", "Conv1D"])
-def test_float8_with_no_layer_for_it_is_refused_before_the_launch(fm, model):
-    refused = fm("--config=tiny", "--float8", "--model_config", write("odd.json", model))
+@pytest.mark.parametrize("command", [[], ["--dry-run"], ["plan", "--gpu=H100"]], ids=["launch", "dry run", "plan"])
+def test_float8_with_no_layer_for_it_is_refused_before_the_launch(fm, command, model):
+    refused = fm(*command, "--config=tiny", "--float8", "--model_config", write("odd.json", model))
     assert (refused.status, "multiples of 16" in refused.err, os.path.exists("data/checkpoints")) == (2, True, False)
 
 
