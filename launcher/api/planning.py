@@ -115,7 +115,7 @@ def forecast_job(flags: Flags, extra_args: Sequence[str], gpu_name: str | None, 
         logger.warning(text)
     if not model.config:
         raise UnknownShape(f"Cannot judge {model.name}: its config is not here.", "Pass --model_config FILE.")
-    check_float8_layers(job.parallel, model.config, work.shape if work else None)
+    check_float8_layers(job.parallel, model.config)
     if not work:
         hint = f"Known: FM9G configs, {', '.join([*FAMILIES, *T5_FAMILIES, *BART_FAMILIES])}"
         hint += "; but not with code of their own, or with experts in only some layers."

@@ -190,8 +190,7 @@ def _check_model(plan: LaunchPlan, model: ModelSpec, findings: Findings) -> None
             check_speed_settings(job.parallel, precision, on_gpu, min(capabilities, default=None))
         check_float8_is_installed(job.parallel)
     with findings.collecting(certain=True):
-        shape = None if model.is_encoder_decoder else known_shape(model, job.batch)
-        check_float8_layers(job.parallel, model.config, shape)
+        check_float8_layers(job.parallel, model.config)
     checkpoint = plan.start.checkpoint if plan.start else None
     if checkpoint and job.model.strict_state_dict:
         with findings.collecting():

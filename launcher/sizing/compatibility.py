@@ -8,7 +8,7 @@ from launcher.config.positions import positions_of
 from launcher.config.splitting import check_split, no_experts
 from launcher.config.training import ParallelSettings, Precision
 from launcher.errors import InputError
-from launcher.sizing.shape import Shape, shape_of
+from launcher.sizing.shape import shape_of
 from launcher.storage import JsonObject
 
 OLDEST_FLOAT8_GPU = (8, 9)
@@ -36,11 +36,14 @@ def check_speed_settings(
         raise InputError("float8 does not go with tp_size above 1.", "Shard the model instead, or leave float8 off.")
 
 
-def check_float8_layers(parallel: ParallelSettings, config: JsonObject, shape: Shape | None) -> None:
+def check_float8_layers(parallel: ParallelSettings, config: JsonObject) -> None:
     """Any other family whose shape is not known is left to the trainer."""
-    if parallel.float8 and config.get("model_type") in CONV1D_FAMILIES and "auto_map" not in config:
+    if not parallel.float8:
+        return
+    if config.get("model_type") in CONV1D_FAMILIES and "auto_map" not in config:
         raise no_float8_layers()
-    if not (parallel.float8 and shape):
+    shape = shape_of(config)
+    if not shape:
         return
     others = shape.query_width, shape.kv_width, shape.ffn  # Each layer has the width on its other side.
     if shape.width % FLOAT8_TILE or all(size % FLOAT8_TILE for size in others if size):
