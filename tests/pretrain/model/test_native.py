@@ -136,8 +136,17 @@ def test_certain_and_hopeless_targets_have_their_exact_losses():
     assert (losses.tolist(), grads.tolist()) == ([0, 1000], [[0, 0, 0, 0], [1, 0, -1, 0]])
 
 
+def test_the_softmax_finds_the_largest_logit_in_any_column_of_any_number():
+    torch.manual_seed(0)
+    for columns in range(1, 200):
+        logits = torch.randn(columns, columns).fill_diagonal_(5) - 300  # Below anything that padding could hold.
+        expected = logits.double().softmax(1).float(), logits.amax(1, keepdim=True)
+        best, _ = native.softmax_in_place(logits)
+        torch.testing.assert_close((logits, best), expected, atol=0, rtol=1e-5)
+
+
 @pytest.mark.parametrize("number", [torch.nan, torch.inf])
-@pytest.mark.parametrize("columns", [3, 32, 37])
+@pytest.mark.parametrize("columns", [3, 32, 37, 64, 150])
 def test_a_logit_that_is_not_finite_spoils_its_loss_and_gradient(columns, number):
     logits = torch.randn(columns + 1, columns)
     logits[:columns].fill_diagonal_(number)
