@@ -41,7 +41,7 @@ def defers_reduction(parameters: int, dims: ParallelDims) -> bool:
 
 
 def usual_loss_chunk(vocabulary: int, on_gpu: bool) -> int:
-    """Tokens whose logits exist at one time. A CPU wants them in its cache; a GPU wants few, large products."""
+    """Tokens whose logits exist at one time, with no memory to spare. A GPU needs larger products than a CPU."""
     if not on_gpu:
         return max(256, 2**24 // vocabulary)
     return max(1, 2**28 // vocabulary // GPU_CHUNK_UNIT) * GPU_CHUNK_UNIT

@@ -16,7 +16,8 @@ COMPILING_PAYS_AFTER_S = 120
 minute, and saves about a quarter of that time."""
 HOST_MEMORY_SHARE = 0.5
 """What CPU ranks may plan to fill. A host that runs out kills them, so there is no falling back."""
-LARGE_CHUNK_FACTOR = 4
+GPU_CHUNK_FACTOR, CPU_CHUNK_FACTOR = 4, 2
+"""By which the loss's chunk grows where it fits. Each chunk reads the head twice, and adds to all of its gradient."""
 
 
 def compiling_pays(flops: float | None, flops_per_s: float) -> bool:
@@ -56,8 +57,9 @@ def quickest_that_fit(work: Workload, memory_bytes: float) -> SpeedChoices:
     choices = [*fewer, choices][bisect.bisect_left(fewer, True, key=fit)]
     if work.can_keep_weights and fit(choices.changed(keeps_weights=True)):
         choices = choices.changed(keeps_weights=True)
-    large_chunk = choices.changed(loss_chunk=LARGE_CHUNK_FACTOR * choices.loss_chunk)
-    return large_chunk if parallel.loss_chunk == "auto" and work.on_gpu and fit(large_chunk) else choices
+    factor = GPU_CHUNK_FACTOR if work.on_gpu else CPU_CHUNK_FACTOR
+    large_chunk = choices.changed(loss_chunk=factor * choices.loss_chunk)
+    return large_chunk if parallel.loss_chunk == "auto" and fit(large_chunk) else choices
 
 
 def leaner_choices(choices: SpeedChoices, leanest: SpeedChoices) -> SpeedChoices | None:

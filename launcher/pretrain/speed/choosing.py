@@ -39,6 +39,7 @@ SAMPLED_ROWS = 64
 MOST_NATIVE_THREADS = 8
 """A timing is of one thread, and says nothing of how our own product shares its work among many."""
 INHERITED = "as when the run began"
+NO_ESTIMATE = "this model's memory cannot be estimated"
 
 
 @dataclass(frozen=True)
@@ -148,8 +149,10 @@ class SpeedChooser:
         if not shape:
             if self.job.parallel.recomputation == "selective":
                 choices = choices.changed(recomputed_blocks=(choices.recomputed_blocks + 1) // 2)
-            return choices, reasons | {"use_checkpoint": "this model's memory cannot be estimated"}
+            return choices, reasons | dict.fromkeys(["use_checkpoint", "loss_chunk"], NO_ESTIMATE)
+        usual_chunk = choices.loss_chunk
         choices = quickest_that_fit(self.workload(shape, choices), memory_bytes)
+        reasons["loss_chunk"] = "more would not fit" if choices.loss_chunk == usual_chunk else "more would gain little"
         needed = estimate_memory(self.workload(shape, choices)).total
         return choices, reasons | {"use_checkpoint": f"that takes about {size(needed)} of {size(memory_bytes)}"}
 
@@ -226,8 +229,7 @@ class SpeedChooser:
         if parallel.matmul_library == "auto" and self._has_libraries:
             lines.append(f"matmul_library auto: {choices.matmul_library}; {reasons['matmul_library']}")
         if parallel.loss_chunk == "auto":
-            reason = "as many as memory allows" if self.context.on_gpu else "as many as suit a CPU's cache"
-            lines.append(f"loss_chunk auto: {choices.loss_chunk:,} tokens; {reasons.get('loss_chunk', reason)}")
+            lines.append(f"loss_chunk auto: {choices.loss_chunk:,} tokens; {reasons['loss_chunk']}")
         return lines
 
 

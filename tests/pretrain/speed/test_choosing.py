@@ -75,6 +75,17 @@ def test_blocks_are_recomputed_as_memory_requires_and_no_loss_changes(monkeypatc
         assert losses(f"tight{count}") == losses("roomy")
 
 
+def test_the_losss_chunk_grows_where_memory_allows_and_a_resume_keeps_it(monkeypatch, capfd):
+    flags = {"model": {"vocab_size": 70_000}, "batch_size": 16, "data": "long.txt", "train_iters": 2}
+    train("roomy", **flags)
+    assert "loss_chunk auto: 512 tokens; more would gain little" in capfd.readouterr().err
+    set_memory(monkeypatch, 0)
+    train("tight", **flags)
+    assert "loss_chunk auto: 256 tokens; more would not fit" in capfd.readouterr().err
+    assert losses("tight") == pytest.approx(losses("roomy"), abs=1e-5)
+    assert trainer("roomy", **flags | {"train_iters": 3}).objective.loss_kernels.chunk_tokens == 512
+
+
 @pytest.mark.parametrize(
     ("flags", "said", "pads"),
     [
