@@ -57,7 +57,7 @@ def run_out_of_memory(_):
     [(lambda out: out * torch.nan, "fp32"), (run_out_of_memory, "fp32"), (run_out_of_memory, "bf16")],
 )
 def test_a_bad_step_is_skipped_and_counted(effect, precision):
-    run = trainer(precision=precision)
+    run = trainer(precision=precision, loss_chunk=256)  # So `auto` has no memory to give up.
     spoil(run, {3}, effect)
     run.train()
     assert losses(key="skipped") == [0, 0, 1, 1, 1, 1]
@@ -71,7 +71,7 @@ def test_bad_steps_in_a_row_end_the_run_with_a_reason():
     spoil(run, range(2, 100), lambda out: out * torch.inf)
     with pytest.raises(LaunchError, match="3 steps in a row had a non-finite"):
         run.train()
-    run = trainer("strict", ignore_cuda_oom=0)
+    run = trainer("strict", ignore_cuda_oom=0, loss_chunk=256)
     spoil(run, {1}, run_out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         run.train()
