@@ -39,25 +39,6 @@ UNTRAINABLE = {
     "reformer": "it trains only on rows that are a multiple of its chunks",
 }
 SIZE_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-SHAPE_KEYS = (
-    "model_type",
-    *SIZE_KEYS,
-    "head_dim",
-    "num_key_value_heads",
-    "attention_bias",
-    "tie_word_embeddings",
-    # GPT-2's names.
-    "n_embd",
-    "n_layer",
-    "n_head",
-    "n_positions",
-    # T5's and BART's.
-    "d_model",
-    "num_layers",
-    "num_decoder_layers",
-    "encoder_layers",
-    "decoder_layers",
-)
 
 
 @dataclass(frozen=True)
@@ -131,17 +112,6 @@ def _read_model_config(path: Path) -> ModelSpec:
     origin = content.get("fm9g")
     exported = read_fm9g_config(origin)[0] if isinstance(origin, LocatedObject) else None
     return ModelSpec(str(path), config, exported, tuple(warnings))
-
-
-def check_same_shape(stored: JsonObject, config: JsonObject, checkpoint: Path) -> None:
-    """Raises InputError if a checkpoint's tensors cannot fit the model. Both are Hugging Face configs."""
-    shared = [key for key in SHAPE_KEYS if stored.get(key) is not None and config.get(key) is not None]
-    changed = [f"{key} {stored[key]} -> {config[key]}" for key in shared if stored[key] != config[key]]
-    if changed:
-        raise InputError(
-            f"The model's shape differs from that of {checkpoint}: {', '.join(changed)}.",
-            "Restore the model config; or start anew, with another --model_unique or --resume never.",
-        )
 
 
 def brings_own_config(pretrained: str) -> bool:

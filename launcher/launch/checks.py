@@ -11,7 +11,8 @@ from launcher.config.dataset import DataSource, named_sources, training_sources
 from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
 from launcher.config.lora import choose_layers
-from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
+from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.model_changes import check_same_shape
 from launcher.config.model_folder import check_has_peft
 from launcher.config.parallel import ParallelDims
 from launcher.config.positions import positions_of

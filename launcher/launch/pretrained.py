@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.model_changes import changed_maths
 from launcher.config.model_folder import (
     CONFIG_NAME,
     base_to_adapt,
@@ -15,8 +16,6 @@ from launcher.config.settings import Settings
 from launcher.errors import InputError
 from launcher.storage import JsonObject
 
-# These do not change what a model computes.
-WITHOUT_MATHS = ("_", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache", "fm9g")
 DIFFERENCES_SHOWN = 4
 
 
@@ -51,10 +50,7 @@ def other_config_warnings(weights: str, model: ModelSpec) -> list[str]:
         return []
     folder = Path(weights) if os.path.isdir(weights) else Path(weights).parent
     own = _config_in(folder)
-    keys = [key for key in own if not key.startswith(WITHOUT_MATHS) and not key.endswith("_token_id")]
-    changes = [
-        f"{key} {own[key]} -> {model.config[key]}" for key in keys if model.config.get(key, own[key]) != own[key]
-    ]
+    changes = changed_maths(own, model.config, [key for key in own if key in model.config])
     if not changes:
         return []
     shown = ", ".join(changes[:DIFFERENCES_SHOWN])

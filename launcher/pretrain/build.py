@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from launcher import console, progress
 from launcher.config.job import TrainJob
-from launcher.config.model import ModelSpec, check_same_shape, load_model_spec
+from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.model_changes import check_same_shape
 from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.training import Precision
 from launcher.data.config import DataConfig

@@ -9,6 +9,8 @@ from pathlib import Path
 from launcher.config.dataset import training_sources
 from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
+from launcher.config.model import load_model_spec
+from launcher.config.model_changes import changed_maths, changed_shape
 from launcher.config.parallel import StoredBatch
 from launcher.config.settings import JOB_SPECS
 from launcher.config.training import CheckpointSettings
@@ -20,6 +22,7 @@ from launcher.runs.integrity import size_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, StartingPoint
 from launcher.runs.metrics import Committed, Saved, read_trainer_events
 from launcher.runs.paths import FINAL, RunPaths
+from launcher.storage import JsonObject
 
 DamageCheck = Callable[[Checkpoint], str | None]
 """Says what is wrong with a checkpoint, if anything."""
@@ -269,12 +272,22 @@ def is_finished(job: TrainJob, start: Start) -> bool:
     """Whether a launch would have nothing left to train."""
     if not (start.checkpoint and has_final_model(start)) or job.data.only_run_dataloader:
         return False
-    if job.checkpoint.on_divergence == "rollback" and start.checkpoint.manifest.state.open_spike:
+    stored = start.checkpoint.manifest
+    if job.checkpoint.on_divergence == "rollback" and stored.state.open_spike:
         return False
+    if job.model.strict_state_dict and changed_shape(stored.model, _model_config(job)):
+        return False  # It asks for another model than that in final/, which the checks refuse.
     if job.batch.epochs:
-        stored = start.checkpoint.manifest
-        return not (changes_since(stored, job) or _names_other_sources(job, stored))
+        return not (_changed_settings(stored, job) or _names_other_sources(job, stored))
     return job.batch.stop_when_end and start.checkpoint.step >= job.batch.train_iters
+
+
+def _model_config(job: TrainJob) -> JsonObject:
+    """Empty where it cannot be read. A finished run does not need it, and for any other the checks say why."""
+    try:
+        return load_model_spec(job.model.config_path).config
+    except InputError:
+        return {}
 
 
 def _names_other_sources(job: TrainJob, stored: CheckpointManifest) -> bool:
@@ -346,7 +359,13 @@ def check_same_optimizer(start: Start, job: TrainJob) -> None:
 
 
 def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
-    """A line such as `lr 0.1 -> 0.2` for each setting that matters and has changed."""
+    """A line such as `lr 0.1 -> 0.2` for each setting, and each key of the model config, that matters and differs."""
+    model = _model_config(job)
+    of_model = changed_maths(stored.model, model, stored.model | model) if model and stored.model else []
+    return [*_changed_settings(stored, job), *(f"the model's {change}" for change in of_model)]
+
+
+def _changed_settings(stored: CheckpointManifest, job: TrainJob) -> list[str]:
     changes = []
     for key, value in job.to_values().items():
         before = stored.settings.get(key, value)

@@ -12,7 +12,7 @@ from launcher.runs.heartbeat import Heartbeat
 from launcher.runs.sweeps import SweepRecord, record_sweep
 from tests.support.files import write
 from tests.support.processes import started, wait_for
-from tests.support.training import paths
+from tests.support.training import as_args, paths, small_flags, train
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
@@ -125,3 +125,14 @@ def test_runs_that_failed_or_were_lost_come_last_and_do_not_choose_the_measure(f
     record_sweep("data", SweepRecord(name="grid", runs={name: {} for name in runs}))
     best = ["overfitted", "good"] if how == ["--rank_by=loss"] else ["good", "overfitted"]
     assert [run["run_id"] for run in fm("status", "grid", "--json", *how).json] == [*best, "failed", "lost"]
+
+
+def test_a_sweep_says_once_which_changes_its_finished_runs_lack(fm):
+    model = small_flags()["model_config"]
+    for seed in (1, 2):
+        train(f"grid-seed_{seed}", model_config=model, seed=seed, exp_group="grid/")
+        Started(job="1", host="h", nnodes=1).append_to(paths(f"grid-seed_{seed}").events)
+        Ended(outcome=RunState.FINISHED).append_to(paths(f"grid-seed_{seed}").events)
+    said = fm("sweep", *as_args(small_flags("grid", model_config=model, seed="1,2,3", lr=0.5)), "--dry-run").err
+    assert said.count("finished without") == 1
+    assert "grid-seed_1 and 1 more have finished without these changes: lr 0.01 -> 0.5." in said

@@ -1,16 +1,18 @@
 """Resuming, and the other starting points."""
 
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from launcher.config.trainer_args import parse_trainer_args
 from launcher.errors import InputError
 from launcher.pretrain.build import build_trainer
-from tests.pretrain.helpers import steps_kept, stop_after
+from tests.pretrain.helpers import LLAMA, steps_kept, stop_after
 from tests.support.files import FIXTURES, pairs, read_lines, write_lines
-from tests.support.training import losses, paths, train, trainer
+from tests.support.training import as_args, losses, paths, small_flags, train, trainer
 
 # Of the run in the fixture, had it gone on unbroken.
 FORMAT_1_LOSSES = [5.692572, 5.449905, 5.304503, 5.149392]
@@ -109,6 +111,31 @@ def test_a_finished_run_trains_no_further_unless_it_grew(capfd):
     assert "already finished" in capfd.readouterr().err
     train(train_iters=7)
     assert steps_logged() == list(range(1, 8))
+
+
+def test_a_change_within_the_model_config_is_shown_at_a_resume(fm):
+    llama = LLAMA | {"model_type": "llama"}
+    train(model=llama | {"rms_norm_eps": 1e-6})
+    changed = llama | {"attention_dropout": 0.1, "use_cache": False, "eos_token_id": 2}
+    said = fm(*as_args(small_flags(model=changed, train_iters=7)), "--dry-run").err.splitlines()
+    assert [line for line in said if line.startswith("Changed: the model's")] == [
+        "Changed: the model's rms_norm_eps 1e-06 -> unset",
+        "Changed: the model's attention_dropout unset -> 0.1",
+    ]
+
+
+def test_a_finished_run_does_not_pass_for_one_with_other_settings(fm):
+    train()
+    same = fm(*as_args(small_flags()))
+    assert (same.status, "already finished" in same.err, "warning" in same.err) == (0, True, False)
+    other = fm(*as_args(small_flags(lr=0.5, model={"eps": 0.25})))
+    assert other.status == 0
+    assert re.search(r"run has finished without these changes: lr 0.01 -> 0.5; the model's .* -> 0.25\.", other.err)
+    deeper = fm(*as_args(small_flags(model={"num_layers": 5})))
+    assert (deeper.status, "num_hidden_layers 2 -> 5" in deeper.err) == (2, True)
+    flags = small_flags()
+    Path(flags["model_config"]).unlink()
+    assert "already finished" in fm(*as_args(flags)).err
 
 
 def test_the_files_of_format_1_still_open(fm):
