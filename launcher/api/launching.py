@@ -1,7 +1,6 @@
 """Carrying out a plan: in this process, in the background, or in a queue."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from launcher.config.settings import Settings
 from launcher.errors import EXIT_STOPPED, InputError, LaunchError
 from launcher.launch.checks import check_plan, enforce_checks
 from launcher.launch.command import command_for
+from launcher.launch.finished import unused_changes_warnings
 from launcher.launch.frozen_job import FrozenJob
 from launcher.launch.plan import LaunchPlan
 from launcher.runs.chains import note_hold
@@ -76,23 +76,13 @@ def admit(plan: LaunchPlan, is_watched: bool = False) -> bool:
         scheduler_of(plan).check_all([plan])
         return True
     logger.info(f"Run {plan.run_id} is already finished; nothing more is trained unless train_iters or epochs grows.")
-    warn_of_unused_changes([plan])
+    for warning in unused_changes_warnings(plan.job, plan.start):
+        logger.warning(warning)
     keeps_record = plan.topology.node_rank == 0 and plan.paths.events.exists()
     if keeps_record and observe_run(plan.paths).state is not RunState.FINISHED:
         # A later launch had failed before it trained.
         Ended(outcome=RunState.FINISHED).append_to(plan.paths.events)
     return False
-
-
-def warn_of_unused_changes(finished: list[LaunchPlan]) -> None:
-    """Their models might be taken for the results of the new settings."""
-    run_ids = defaultdict(list)
-    for plan in finished:
-        run_ids["; ".join(plan.changes)].append(plan.run_id)
-    for changes, (first, *others) in run_ids.items():
-        which = f"{first} and {len(others)} more have" if others else f"{first} has"
-        if changes:
-            logger.warning(f"{which} finished without these changes: {changes}. For them, use another --model_unique.")
 
 
 def run_in_foreground(plan: LaunchPlan) -> int:

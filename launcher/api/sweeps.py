@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from launcher.api.launching import warn_of_unused_changes
 from launcher.api.planning import plan_launch, scheduler_of
 from launcher.api.preview import preview_model
 from launcher.api.snapshots import with_snapshots
@@ -94,7 +93,6 @@ def plan_sweep(flags: Flags, extra_args: Sequence[str], max_runs: int, dry_run: 
     observed = observe_runs([plan.paths for plan in plans.values()])
     members = [SweepMember(plans[run.paths.run_id], varied[run.paths.run_id], run.state) for run in observed]
     _enforce_checks(members, dry_run)
-    warn_of_unused_changes([one.plan for one in members if one.state is RunState.FINISHED and not one.is_to_start])
     if not dry_run:
         for plan in {(plan.job.model, plan.job.lora): plan for plan in plans.values()}.values():
             preview_model(plan)

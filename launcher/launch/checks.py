@@ -12,7 +12,6 @@ from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
 from launcher.config.lora import choose_layers
 from launcher.config.model import ModelSpec, load_model_spec
-from launcher.config.model_changes import check_same_shape
 from launcher.config.model_folder import check_has_peft
 from launcher.config.parallel import ParallelDims
 from launcher.config.positions import positions_of
@@ -41,6 +40,7 @@ from launcher.sizing.fit import fits, known_shape, workload_of
 from launcher.sizing.forecast import checkpoint_bytes, run_disk_bytes
 from launcher.sizing.memory import estimate_memory
 from launcher.sizing.policy import resolve_precision
+from launcher.sizing.same_shape import check_same_shape
 from launcher.sizing.suggestions import suggestions
 from launcher.sizing.workload import Workload
 from launcher.units import size

@@ -22,6 +22,7 @@ from launcher.launch.command import EntryPoint, choose_entry_point, launch_varia
 from launcher.launch.devices import devices_to_request, local_devices
 from launcher.launch.entry import check_entry
 from launcher.launch.findings import Findings, PlanWarning, Problem
+from launcher.launch.finished import is_finished, unused_changes_warnings
 from launcher.launch.length import lowered_default
 from launcher.launch.nodes import Nodes, check_master_addr, nodes_to_request, port_of_run, running_nodes
 from launcher.launch.resolve import resolve_job, with_implied_values
@@ -31,7 +32,7 @@ from launcher.runs.chains import find_predecessor, find_whole_name, has_finished
 from launcher.runs.ids import check_run_names, new_run_id
 from launcher.runs.paths import RunPaths
 from launcher.runs.record import Code, DryRun, ReportedGpu, RunFolders, record_launch
-from launcher.runs.resume import Start, changes_since, check_unsaved_start, choose_start, is_finished
+from launcher.runs.resume import Start, changes_since, check_unsaved_start, choose_start
 from launcher.units import parse_time_limit
 
 OF_SRUN = frozenset({"setup", "container", "template", "forward_env"})
@@ -211,7 +212,7 @@ def make_plan(
             requested = requested.derive(lowered.reason, max_length=lowered.max_length)
             findings.derive(lowered.reason, max_length=lowered.max_length)
             env |= lowered.env
-        findings.warn(*run_length_slips(job, start))
+        findings.warn(*run_length_slips(job, start), *unused_changes_warnings(job, start))
     if not (settings.bundled or code):
         check_entry(settings, findings)
     entry_point = choose_entry_point(settings.entry, _entry_args(settings, rendered), environ)

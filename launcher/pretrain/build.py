@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from launcher import console, progress
 from launcher.config.job import TrainJob
 from launcher.config.model import ModelSpec, load_model_spec
-from launcher.config.model_changes import check_same_shape
 from launcher.config.parallel import BatchLayout, batch_layout
 from launcher.config.training import Precision
 from launcher.data.config import DataConfig
@@ -64,6 +63,7 @@ from launcher.sizing.compatibility import check_float8_is_installed, check_kind_
 from launcher.sizing.fit import known_shape
 from launcher.sizing.learning_rate import advise_lr
 from launcher.sizing.policy import resolve_offload, resolve_precision, state_bytes
+from launcher.sizing.same_shape import check_same_shape
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from launcher.config.dataset import training_sources
 from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
 from launcher.config.model import load_model_spec
-from launcher.config.model_changes import changed_maths, changed_shape
+from launcher.config.model_changes import changed_maths
 from launcher.config.parallel import StoredBatch
 from launcher.config.settings import JOB_SPECS
 from launcher.config.training import CheckpointSettings
@@ -268,37 +267,6 @@ def has_final_model(start: Start) -> bool:
     return not size_damage(final, mark.weight_files)
 
 
-def is_finished(job: TrainJob, start: Start) -> bool:
-    """Whether a launch would have nothing left to train."""
-    if not (start.checkpoint and has_final_model(start)) or job.data.only_run_dataloader:
-        return False
-    stored = start.checkpoint.manifest
-    if job.checkpoint.on_divergence == "rollback" and stored.state.open_spike:
-        return False
-    if job.model.strict_state_dict and changed_shape(stored.model, _model_config(job)):
-        return False  # It asks for another model than that in final/, which the checks refuse.
-    if job.batch.epochs:
-        return not (_changed_settings(stored, job) or _names_other_sources(job, stored))
-    return job.batch.stop_when_end and start.checkpoint.step >= job.batch.train_iters
-
-
-def _model_config(job: TrainJob) -> JsonObject:
-    """Empty where it cannot be read. A finished run does not need it, and for any other the checks say why."""
-    try:
-        return load_model_spec(job.model.config_path).config
-    except InputError:
-        return {}
-
-
-def _names_other_sources(job: TrainJob, stored: CheckpointManifest) -> bool:
-    try:
-        names = {source.name for source in training_sources(job.data)[0]}
-    except InputError:  # A finished run does not need its data.
-        return False
-    history = stored.data_history
-    return bool(history and names - {source.name for source in history.sources if not source.is_dropped})
-
-
 def check_same_rows(job: TrainJob, start: Start) -> None:
     """Raises if the run is to keep its position in rows that the settings alone show to be other ones."""
     stored = start.data_position
@@ -360,13 +328,22 @@ def check_same_optimizer(start: Start, job: TrainJob) -> None:
 
 def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
     """A line such as `lr 0.1 -> 0.2` for each setting, and each key of the model config, that matters and differs."""
-    model = _model_config(job)
+    model = readable_model_config(job)
     of_model = changed_maths(stored.model, model, stored.model | model) if model and stored.model else []
-    return [*_changed_settings(stored, job), *(f"the model's {change}" for change in of_model)]
+    return [*changed_settings(stored, job).values(), *(f"the model's {change}" for change in of_model)]
 
 
-def _changed_settings(stored: CheckpointManifest, job: TrainJob) -> list[str]:
-    changes = []
+def readable_model_config(job: TrainJob) -> JsonObject:
+    """Empty where it cannot be read. A finished run does not need it, and for any other the checks say why."""
+    try:
+        return load_model_spec(job.model.config_path).config
+    except InputError:
+        return {}
+
+
+def changed_settings(stored: CheckpointManifest, job: TrainJob) -> dict[str, str]:
+    """Their lines, by key."""
+    changes = {}
     for key, value in job.to_values().items():
         before = stored.settings.get(key, value)
         if key == "restart_data" and not value:  # It applies once, so its absence is no change.
@@ -376,5 +353,5 @@ def _changed_settings(stored: CheckpointManifest, job: TrainJob) -> list[str]:
         if (key, before, value) == ("replicas", 1, "auto"):  # Each is a release's default.
             continue
         if before != value and key not in COMPARED_BY_CONTENT and not JOB_SPECS[key].inert:
-            changes.append(f"{key} {as_text(before) or 'unset'} -> {as_text(value) or 'unset'}")
+            changes[key] = f"{key} {as_text(before) or 'unset'} -> {as_text(value) or 'unset'}"
     return changes

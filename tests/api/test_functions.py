@@ -185,7 +185,8 @@ def test_paths_that_a_resume_is_given_start_where_the_caller_is(fm, monkeypatch)
     monkeypatch.chdir("elsewhere")
     expected = f"{os.path.abspath('a.txt')},{os.path.abspath('b*.txt')}"
     plan = fm("resume", "run", "--work_dir=../data", "--data=a.txt,b*.txt", "--dry-run", "--json").json
-    assert (plan["settings"]["data"]["value"], plan["warnings"]) == (expected, [])
+    [warning] = plan["warnings"]  # None of a missing file.
+    assert (plan["settings"]["data"]["value"], warning.startswith("a finished run")) == (expected, True)
 
 
 def test_a_failure_is_a_state_with_a_diagnosis():

@@ -134,5 +134,5 @@ def test_a_sweep_says_once_which_changes_its_finished_runs_lack(fm):
         Started(job="1", host="h", nnodes=1).append_to(paths(f"grid-seed_{seed}").events)
         Ended(outcome=RunState.FINISHED).append_to(paths(f"grid-seed_{seed}").events)
     said = fm("sweep", *as_args(small_flags("grid", model_config=model, seed="1,2,3", lr=0.5)), "--dry-run").err
-    assert said.count("finished without") == 1
-    assert "grid-seed_1 and 1 more have finished without these changes: lr 0.01 -> 0.5." in said
+    assert said.count("not trained again") == 1
+    assert "do not apply to it: lr 0.01 -> 0.5." in said

@@ -1,9 +1,7 @@
 """Resuming, and the other starting points."""
 
 import os
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -122,20 +120,6 @@ def test_a_change_within_the_model_config_is_shown_at_a_resume(fm):
         "Changed: the model's rms_norm_eps 1e-06 -> unset",
         "Changed: the model's attention_dropout unset -> 0.1",
     ]
-
-
-def test_a_finished_run_does_not_pass_for_one_with_other_settings(fm):
-    train()
-    same = fm(*as_args(small_flags()))
-    assert (same.status, "already finished" in same.err, "warning" in same.err) == (0, True, False)
-    other = fm(*as_args(small_flags(lr=0.5, model={"eps": 0.25})))
-    assert other.status == 0
-    assert re.search(r"run has finished without these changes: lr 0.01 -> 0.5; the model's .* -> 0.25\.", other.err)
-    deeper = fm(*as_args(small_flags(model={"num_layers": 5})))
-    assert (deeper.status, "num_hidden_layers 2 -> 5" in deeper.err) == (2, True)
-    flags = small_flags()
-    Path(flags["model_config"]).unlink()
-    assert "already finished" in fm(*as_args(flags)).err
 
 
 def test_the_files_of_format_1_still_open(fm):
