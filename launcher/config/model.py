@@ -89,6 +89,14 @@ def load_model_spec(name: str) -> ModelSpec:
     return spec
 
 
+def readable_model_config(name: str) -> JsonObject:
+    """For a comparison. Empty if there is none, or none of a model: a launch that needs it says why."""
+    try:
+        return load_model_spec(name).config
+    except InputError:
+        return {}
+
+
 def _read_model_config(path: Path) -> ModelSpec:
     content, warnings = read_config(path)
     if not isinstance(content, LocatedObject):

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from launcher.config.dataset import DataSource, training_sources
 from launcher.config.job import TrainJob
+from launcher.config.model import readable_model_config
 from launcher.config.training import BatchSettings, DataSettings
 from launcher.errors import InputError
 from launcher.runs.manifest import CheckpointManifest
-from launcher.runs.resume import Start, changed_settings, changes_since, has_final_model, readable_model_config
+from launcher.runs.resume import Start, changed_settings, changes_since, has_final_model
 from launcher.sizing.same_shape import changed_shape
 
 ROW_KEYS = frozenset(
@@ -25,7 +26,7 @@ def is_finished(job: TrainJob, start: Start) -> bool:
     stored = start.checkpoint.manifest
     if job.checkpoint.on_divergence == "rollback" and stored.state.open_spike:
         return False
-    if job.model.strict_state_dict and changed_shape(stored.model, readable_model_config(job)):
+    if job.model.strict_state_dict and changed_shape(stored.model, readable_model_config(job.model.config_path)):
         return False  # It asks for another model than that in final/, which the checks refuse.
     if job.batch.epochs:
         has_grown = job.batch.epochs > (BatchSettings.from_values(stored.settings).epochs or 0)
@@ -45,12 +46,13 @@ def unused_changes_warnings(job: TrainJob, start: Start | None) -> list[str]:
 def _changed_files(job: TrainJob, stored: CheckpointManifest) -> list[str]:
     """Another path alone is no change: a queued job reads its own copies, and a folder may have moved."""
     changes = []
-    model_config, dataset_config = stored.settings["model_config"], stored.settings["dataset_config"]
-    if Path(str(model_config)).stem != Path(job.model.config_path).stem and not readable_model_config(job):
-        changes.append(f"model_config {job.model.config_path}, which cannot be read")
+    model_config = job.model.config_path
+    is_another = Path(str(stored.settings["model_config"])).stem != Path(model_config).stem
+    if is_another and not readable_model_config(model_config):
+        changes.append(f"model_config {model_config}, which cannot be read")
     if job.data.data:
         return changes
-    before = _sources(job.data.model_copy(update={"dataset_config": dataset_config}))
+    before = _sources(job.data.model_copy(update={"dataset_config": stored.settings["dataset_config"]}))
     if (before and before != _sources(job.data)) or _new_sources(job, stored):
         changes.append(f"the sources in {job.data.dataset_config}")
     return changes

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from launcher.config.model import ModelSpec, load_model_spec
+from launcher.config.model import ModelSpec, readable_model_config
 from launcher.config.model_changes import changed_maths
 from launcher.config.model_folder import (
     CONFIG_NAME,
@@ -14,7 +14,6 @@ from launcher.config.model_folder import (
 )
 from launcher.config.settings import Settings
 from launcher.errors import InputError
-from launcher.storage import JsonObject
 
 DIFFERENCES_SHOWN = 4
 
@@ -39,7 +38,7 @@ def check_weights(weights: str, requested: Settings) -> None:
         return
     if not (folder / CONFIG_NAME).exists() and path.is_dir():
         raise InputError(f"{path} has weights but no {CONFIG_NAME}.", "Name their config with --model_config.")
-    if not path.is_dir() and not fm9g_files(folder) and _config_in(folder):
+    if not path.is_dir() and not fm9g_files(folder) and readable_model_config(str(folder)):
         hint = f"Name its folder, {folder}; or name a config with --model_config."
         raise InputError(f"{path} is one file of a Hugging Face model.", hint)
 
@@ -49,17 +48,9 @@ def other_config_warnings(weights: str, model: ModelSpec) -> list[str]:
     if not os.path.exists(weights) or not model.config:
         return []
     folder = Path(weights) if os.path.isdir(weights) else Path(weights).parent
-    own = _config_in(folder)
+    own = readable_model_config(str(folder))
     changes = changed_maths(own, model.config, [key for key in own if key in model.config])
     if not changes:
         return []
     shown = ", ".join(changes[:DIFFERENCES_SHOWN])
     return [f"{model.name} differs from the weights' own config: {shown}. For that, pass --model_config {folder}."]
-
-
-def _config_in(folder: Path) -> JsonObject:
-    """Empty if it has none, or none of a model."""
-    try:
-        return load_model_spec(str(folder)).config
-    except InputError:
-        return {}

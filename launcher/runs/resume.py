@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.config.job import TrainJob
 from launcher.config.locate import is_hub_name
-from launcher.config.model import load_model_spec
+from launcher.config.model import readable_model_config
 from launcher.config.model_changes import changed_maths
 from launcher.config.parallel import StoredBatch
 from launcher.config.settings import JOB_SPECS
@@ -21,7 +21,6 @@ from launcher.runs.integrity import size_damage
 from launcher.runs.manifest import EXPORT_MARK_NAME, MANIFEST_NAME, CheckpointManifest, ExportMark, StartingPoint
 from launcher.runs.metrics import Committed, Saved, read_trainer_events
 from launcher.runs.paths import FINAL, RunPaths
-from launcher.storage import JsonObject
 
 DamageCheck = Callable[[Checkpoint], str | None]
 """Says what is wrong with a checkpoint, if anything."""
@@ -328,17 +327,9 @@ def check_same_optimizer(start: Start, job: TrainJob) -> None:
 
 def changes_since(stored: CheckpointManifest, job: TrainJob) -> list[str]:
     """A line such as `lr 0.1 -> 0.2` for each setting, and each key of the model config, that matters and differs."""
-    model = readable_model_config(job)
+    model = readable_model_config(job.model.config_path)
     of_model = changed_maths(stored.model, model, stored.model | model) if model and stored.model else []
     return [*changed_settings(stored, job).values(), *(f"the model's {change}" for change in of_model)]
-
-
-def readable_model_config(job: TrainJob) -> JsonObject:
-    """Empty where it cannot be read. A finished run does not need it, and for any other the checks say why."""
-    try:
-        return load_model_spec(job.model.config_path).config
-    except InputError:
-        return {}
 
 
 def changed_settings(stored: CheckpointManifest, job: TrainJob) -> dict[str, str]:
