@@ -184,9 +184,9 @@ def test_paths_that_a_resume_is_given_start_where_the_caller_is(fm, monkeypatch)
         write(f"elsewhere/{name}", "text")
     monkeypatch.chdir("elsewhere")
     expected = f"{os.path.abspath('a.txt')},{os.path.abspath('b*.txt')}"
-    plan = fm("resume", "run", "--work_dir=../data", "--data=a.txt,b*.txt", "--dry-run", "--json").json
-    [warning] = plan["warnings"]  # None of a missing file.
-    assert (plan["settings"]["data"]["value"], warning.startswith("a finished run")) == (expected, True)
+    changes = "--data=a.txt,b*.txt", "--train_iters=9"
+    plan = fm("resume", "run", "--work_dir=../data", *changes, "--dry-run", "--json").json
+    assert (plan["settings"]["data"]["value"], plan["warnings"]) == (expected, [])
 
 
 def test_a_failure_is_a_state_with_a_diagnosis():
